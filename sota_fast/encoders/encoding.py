@@ -1,0 +1,98 @@
+"""Running encoders over image files and prompts, a batch at a time."""
+
+import logging
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+from tqdm import tqdm
+
+from sota_fast.encoders.devices import fastest_dtype
+from sota_fast.encoders.images import read_image
+from sota_fast.encoders.protocols import ImageEncoder, VisionLanguageEncoder
+from sota_fast.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_MAX_DECODING_THREADS = 8  # each holds one image at full size
+
+
+@dataclass(frozen=True)
+class EncodedImages:
+    paths: list[str]  # the N images that could be read, in the order given
+    features: list[Tensor]  # for each encoder, [N, D] float32 unit rows on the CPU
+
+
+@torch.no_grad()
+def encode_images(
+    folder: Path,
+    paths: Sequence[str],
+    encoders: Sequence[ImageEncoder],
+    device: torch.device,
+    batch_size: int,
+    progress: bool = False,
+) -> EncodedImages:
+    """Decode each image once and pass it to every encoder. An unreadable image is logged and left out."""
+    dtype = fastest_dtype(device)
+    readable: list[str] = []
+    features: dict[int, Tensor] = {}
+    with (
+        closing(_decode_ahead(folder, paths, encoders, window=2 * batch_size)) as decoded,
+        tqdm(total=len(paths), desc="Images", unit="image", disable=not progress) as bar,
+        nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype),
+    ):
+        while batch := list(islice(decoded, batch_size)):
+            inputs = {path: pixels for path, pixels in batch if pixels is not None}
+            for m, pixels in enumerate(zip(*inputs.values(), strict=True)):
+                rows = encoders[m].encode_images(torch.stack(pixels).to(device))  # [B, D]
+                if m not in features:
+                    features[m] = torch.empty(len(paths), rows.shape[1])
+                features[m][len(readable) : len(readable) + len(rows)] = normalize(rows.float())
+            readable.extend(inputs)
+            bar.update(len(batch))
+    if not readable:
+        raise InputError(f"none of the images in {folder} can be read. The warnings above give the reasons.")
+    return EncodedImages(readable, [matrix[: len(readable)] for matrix in features.values()])
+
+
+@torch.no_grad()
+def encode_prompts(
+    encoder: VisionLanguageEncoder, prompts: Sequence[Sequence[str]], batch_size: int, progress: bool = False
+) -> Tensor:
+    """K classes of T prompts each -> [K, D] on the CPU: the direction of the mean of a class's unit embeddings."""
+    texts = [text for class_prompts in prompts for text in class_prompts]
+    starts = tqdm(range(0, len(texts), batch_size), desc="Prompts", unit="batch", leave=False, disable=not progress)
+    rows = torch.cat([encoder.encode_texts(texts[start : start + batch_size]).float().cpu() for start in starts])
+    return normalize(normalize(rows).unflatten(0, (len(prompts), -1)).mean(1))
+
+
+def _decode_ahead(
+    folder: Path, paths: Sequence[str], encoders: Sequence[ImageEncoder], window: int
+) -> Generator[tuple[str, list[Tensor] | None], None, None]:
+    """Yield each path with its input for every encoder, or None, while threads work at most `window` images ahead."""
+
+    def decode(path: str) -> list[Tensor]:
+        image = read_image(folder / path)
+        return [encoder.preprocess(image) for encoder in encoders]
+
+    pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_DECODING_THREADS))
+    submissions = (pool.submit(decode, path) for path in paths)
+    pending: deque[Future[list[Tensor]]] = deque()
+    try:
+        for path in paths:
+            pending.extend(islice(submissions, window - len(pending)))
+            try:
+                pixels = pending.popleft().result()
+            except InputError as error:
+                logger.warning("skipped %s: %s", path, error)
+                pixels = None
+            yield path, pixels
+    finally:
+        pool.shutdown(cancel_futures=True)
