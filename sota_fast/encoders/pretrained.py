@@ -1,5 +1,6 @@
 """Pretrained models from open_clip and transformers, each with its own preprocessing. Neither unpickles code."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from torch import Tensor
 
 from sota_fast.encoders.catalog import OpenClipModel, TransformersModel
 from sota_fast.encoders.protocols import ImageEncoder, VisionLanguageEncoder
+
+# open_clip logs a failure and then raises it. Without a handler, Python would print that first copy too.
+logging.getLogger("open_clip").addHandler(logging.NullHandler())
 
 
 @dataclass(frozen=True)
