@@ -1,0 +1,86 @@
+"""Class names: reading them, and wording them as prompts."""
+
+import logging
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from sota_fast.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_TEMPLATE = "a photo of a {}."
+
+# Two letters must come before the capital, so that `SeaLake` splits and `iPod` does not.
+_CAMEL_CASE_JOINT = re.compile(r"(?<=[A-Za-z][a-z])(?=[A-Z])")
+_FILE_NAME = re.compile(r"[^,]*[/\\][^,]*|.*\.(txt|csv|tsv|json|names|xlsx?)", re.IGNORECASE)
+_QUOTED_NAME = re.compile(r'"((?:[^"\x00-\x1f]|"")*)"')
+# Tabs and other control characters, a separator at the end, or the start of JSON, a code fence or an open quote.
+_NOT_A_NAME = re.compile(r'[\x00-\x1f]|[,;]$|^["`\[{]')
+
+
+def read_classes(source: str) -> list[str]:
+    """The distinct names in a text file with one name a line, or else in a list with commas between them."""
+    if os.path.exists(source) and not os.path.isdir(source):
+        names = _read_class_file(Path(source))
+    elif _FILE_NAME.fullmatch(source):
+        raise InputError(f"--classes: there is no file {source}. Give a text file, or names such as cat,dog.")
+    else:
+        names = source.split(",")
+    classes = distinct_classes(name.strip() for name in names)
+    if not classes:
+        raise InputError(f"--classes: {source!r} holds no class names. Give names such as cat,dog, or one name a line.")
+    if len(classes) == 1:
+        logger.warning("%r is the only class, so every image gets it; separate several names with commas", *classes)
+    return classes
+
+
+def distinct_classes(names: Iterable[str]) -> list[str]:
+    """Keep the first of the names that give one prompt. A repeat would draw a second share of the images."""
+    classes: dict[str, str] = {}
+    for name in names:
+        if (words := spoken(name)) in classes:
+            logger.warning("the class %r repeats %r; they count as one class", name, classes[words])
+        elif words:
+            classes[words] = name
+    return list(classes.values())
+
+
+def spoken(name: str) -> str:
+    """The name as words: `SeaLake` -> `sea lake`, `golden_retriever` -> `golden retriever`."""
+    words = _CAMEL_CASE_JOINT.sub(" ", unicodedata.normalize("NFC", name)).replace("_", " ")
+    return " ".join(words.lower().split())
+
+
+def write_prompts(classes: Sequence[str], templates: Sequence[str]) -> list[list[str]]:
+    """For each class, every template with the spoken name in place of {}."""
+    for template in templates:
+        if "{}" not in template:
+            raise InputError(f"--template: {template!r} has no {{}} for the class name, as in {DEFAULT_TEMPLATE!r}.")
+    return [[template.replace("{}", spoken(name)) for template in templates] for name in classes]
+
+
+def _read_class_file(path: Path) -> list[str]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"--classes: {path} is not UTF-8 text. Save it as UTF-8, with one name a line.") from error
+    except OSError as error:
+        raise InputError(f"--classes: cannot read {path}: {error.strerror}.") from error
+    lines = {n: line for n, line in enumerate(map(str.strip, text.split("\n")), 1) if line and line[:2] != "# "}
+    # In a plain list a comma is part of the name, as in ImageNet's "tench, Tinca tinca".
+    commas_separate = len(lines) == 1 or path.suffix.lower() == ".csv"
+    names = []
+    for number, line in lines.items():
+        if quoted := _QUOTED_NAME.fullmatch(line):
+            names.append(quoted[1].replace('""', '"'))
+        elif _NOT_A_NAME.search(line) or (commas_separate and re.search("[,;]", line)):
+            raise InputError(
+                f"--classes: line {number} of {path}, {line[:60]!r}, does not look like one name. Write one name a "
+                "line and nothing else, and put double quotes round a name that has a comma."
+            )
+        else:
+            names.append(line)
+    return names
