@@ -1,0 +1,7 @@
+"""`python -m sota_fast` runs the `sota-fast` command."""
+
+import sys
+
+from sota_fast.cli import main
+
+sys.exit(main())

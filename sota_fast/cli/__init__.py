@@ -1,0 +1,35 @@
+"""The `sota-fast` command. Nothing here loads torch before the arguments have been checked."""
+
+import argparse
+from collections.abc import Sequence
+
+from sota_fast import __version__
+from sota_fast.cli import classify
+from sota_fast.cli.messages import report, reporting_warnings
+from sota_fast.errors import InputError
+
+EXIT_FAILURE = 1
+EXIT_BAD_INPUT = 2  # as argparse's own errors
+EXIT_INTERRUPTED = 130  # as shells report Ctrl-C
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit code."""
+    parser = argparse.ArgumentParser(prog="sota-fast", description="Label images without training, with SOTA.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    classify.add_arguments(commands.add_parser("classify", help=classify.SUMMARY, description=classify.DESCRIPTION))
+    arguments = parser.parse_args(argv)
+    try:
+        with reporting_warnings():
+            arguments.run(arguments)
+    except InputError as error:
+        report("error", error)
+        return EXIT_BAD_INPUT
+    except (OSError, RuntimeError, MemoryError) as error:  # torch reports exhausted memory as a RuntimeError
+        report("error", str(error) or "out of memory")
+        return EXIT_FAILURE
+    except KeyboardInterrupt:
+        report("error", "interrupted")
+        return EXIT_INTERRUPTED
+    return 0
