@@ -1,0 +1,64 @@
+// The Python module. It is compiled once for each instruction set, under the name MODULE_NAME.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "inputs.h"
+#include "score.h"
+#include "sinkhorn.h"
+#include "statistics.h"
+
+namespace pybind11::detail {
+
+// Takes None, or a C-contiguous NumPy array of exactly T. It never converts: a kernel would write into the copy.
+template <class T>
+struct type_caster<Array<T>> {
+  PYBIND11_TYPE_CASTER(Array<T>, const_name("numpy.ndarray"));
+
+  bool load(handle source, bool) {
+    if (source.is_none()) return true;
+    if (!array_t<std::remove_const_t<T>, array::c_style>::check_(source)) return false;
+    const auto given = reinterpret_borrow<array>(source);
+    if (given.ndim() > 3 || (!std::is_const_v<T> && !given.writeable())) return false;
+    const auto from_end = [&](int axis) -> Index { return given.ndim() >= axis ? given.shape(given.ndim() - axis) : 1; };
+    value = {static_cast<T*>(const_cast<void*>(given.data())), from_end(3), from_end(2), from_end(1)};
+    return true;
+  }
+};
+
+}  // namespace pybind11::detail
+
+namespace {
+
+// The modules that this processor can run, fastest first.
+std::vector<std::string> variants() {
+  std::vector<std::string> names;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
+    names.push_back("avx512");
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.push_back("avx2");
+#endif
+  names.push_back("portable");
+  return names;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(MODULE_NAME, module) {
+  // Several kernels under one name are overloads, chosen by the arrays' types.
+  const auto define = [&](const char* name, auto... kernels) {
+    (module.def(name, kernels, pybind11::call_guard<pybind11::gil_scoped_release>()), ...);
+  };
+  module.def("variants", &variants);
+  module.attr("CHUNK_ROWS") = kChunkRows;
+  module.attr("WIDTH_STEP") = kWidthStep;
+  module.attr("INT16_UNIT") = kUnit<int16_t>;
+  define("pack_features", &pack_features<int16_t>, &pack_features<float>);
+  define("softmax_rows", &softmax_rows);
+  define("top_rows", &top_rows);
+  define("score", &score<int16_t>, &score<float>);
+  define("log_column_sums", &log_column_sums<float>);
+  define("sweep", &sweep<float>);
+  define("statistics", &statistics<int16_t>, &statistics<float>);
+}

@@ -1,0 +1,108 @@
+// One pass over each input: check it, and bring it into the form that the other kernels read.
+#pragma once
+
+#include <atomic>
+#include <cmath>
+
+#include "product.h"
+#include "softmax.h"
+
+namespace {
+
+ALWAYS_INLINE void store_operands(float* to, Floats& value) { store(to, value); }
+
+// Also leaves the rounded values in `value`.
+ALWAYS_INLINE void store_operands(int16_t* to, Floats& value) {
+  const Ints whole = rounded(value);
+  store(to, __builtin_convertvector(whole, Vector<int16_t, kVectorBytes / 2>));
+  value = __builtin_convertvector(whole, Floats);
+}
+
+// Scales each row of `features` [N, D] to length kUnit in `packed` [N, D padded], and adds the squares of the unit
+// rows to `squares` [D padded]. A length within `slack` of 1 counts as 1. Returns false if a row is zero or not finite.
+template <class Operand>
+bool pack_features(Array<const float> features, Array<Operand> packed, Array<double> squares, float slack, int threads) {
+  const Index width = features.columns;
+  std::vector<Scratch<double>> parts(threads_for(features.rows * width, threads));
+  std::atomic<bool> valid = true;
+  in_parallel(features.rows, parts.size(), [&](int part, Index begin, Index end) {
+    ColumnSums<float> sums(width);
+    for (Index i = begin; i < end; ++i) {
+      const float* row = features.row(i);
+      const auto squared_length = [&](float scale) {
+        Floats total{};
+        for_each_vector(row, width, 0.0f, [&](Index, Floats value) { total += (value * scale) * (value * scale); });
+        return sum_of(total);
+      };
+      float scale = 1, squared = squared_length(scale);
+      if (!(squared > 1e-20f && squared < 1e30f)) {  // the squares left float32's range
+        scale = squared < 1 ? 0x1p80f : 0x1p-80f;
+        squared = squared_length(scale);
+      }
+      if (!(squared > 0 && squared < kInfinity<float>)) valid = false;
+      const float length = std::sqrt(squared);
+      const float to_unit = std::abs(length / scale - 1) <= slack ? kUnit<Operand> : kUnit<Operand> / length;
+      Operand* out = packed.row(i);
+      for_each_vector(row, width, 0.0f, [&](Index at, Floats value) {
+        value = value * scale * to_unit;
+        store_operands(out + at, value);
+        sums.add(at, value * value);
+      });
+      std::fill(out + round_up(width, kLanes<float>), out + packed.columns, 0);
+      sums.end_row();
+    }
+    parts[part] = sums.finish();
+  });
+  for (const auto& part : parts)
+    for (Index at = 0; at < width; ++at) squares[at] += part[at] / (double{kUnit<Operand>} * kUnit<Operand>);
+  return valid;
+}
+
+// Row softmax of `logits` [N, K] into `posteriors`, and its argmax into `votes` [N]. Returns false if one is not finite.
+bool softmax_rows(Array<const float> logits, Array<float> posteriors, Array<int32_t> votes, int threads) {
+  const Index classes = logits.columns;
+  const Scratch<float> offsets = padded_copy(Scratch<float>(classes).data(), classes, -kInfinity<float>);
+  std::atomic<bool> valid = true;
+  in_parallel(logits.rows, threads_for(logits.rows * classes, threads), [&](int, Index begin, Index end) {
+    Scratch<float> row = padded(classes, 0.0f);
+    Floats zeros{};  // x - x is NaN unless x is finite
+    for (Index i = begin; i < end; ++i) {
+      for_each_vector(logits.row(i), classes, 0.0f, [&](Index, Floats value) { zeros += value - value; });
+      const float share = 1 / exponentiate_row(logits.row(i), classes, 1.0f, offsets.data(), row.data()).sum;
+      votes[i] = first_peak(row.data(), classes);
+      std::transform(row.begin(), row.begin() + classes, posteriors.row(i), [&](float e) { return e * share; });
+    }
+    if (sum_of(zeros) != 0) valid = false;
+  });
+  return valid;
+}
+
+// For each class, the rows with the largest sum of `posteriors` [U, N, K] over the models, best first. Each thread
+// fills one layer of `values` and `rows` [threads, count, K]; `values` arrives filled with -1.
+void top_rows(Array<const float> posteriors, Array<float> values, Array<int64_t> rows) {
+  const Index classes = posteriors.columns, last = values.rows - 1;
+  in_parallel(posteriors.rows, values.layers, [&](int part, Index begin, Index end) {
+    const auto best = values.layer(part);
+    const auto best_rows = rows.layer(part);
+    Scratch<float> total = padded(classes, 0.0f);
+    for (Index i = begin; i < end; ++i) {
+      for (Index u = 0; u < posteriors.layers; ++u)
+        for_each_vector(posteriors.layer(u).row(i), classes, 0.0f,
+                        [&](Index at, Floats value) { store(&total[at], u ? load(&total[at]) + value : value); });
+      for_each_vector(best.row(last), classes, kInfinity<float>, [&](Index at, Floats worst) {
+        for_each_true(load(&total[at]) > worst, [&](int lane) {
+          const Index j = at + lane;
+          Index rank = last;
+          for (; rank > 0 && best.row(rank - 1)[j] < total[j]; --rank) {
+            best.row(rank)[j] = best.row(rank - 1)[j];
+            best_rows.row(rank)[j] = best_rows.row(rank - 1)[j];
+          }
+          best.row(rank)[j] = total[j];
+          best_rows.row(rank)[j] = i;
+        });
+      });
+    }
+  });
+}
+
+}  // namespace

@@ -1,0 +1,117 @@
+// Unit rows times a weight matrix, X W', a few rows at a time so that the result stays in cache.
+//
+// The operands are float, or int16 fixed point. int16 halves the bytes and doubles the arithmetic rate of float on
+// every x86 processor, and is as precise as float16. Its int32 sums cannot overflow: by Cauchy-Schwarz they are at
+// most the product of the two rows' lengths, which are scaled to keep that under 2^31.
+#pragma once
+
+#include <cmath>
+
+#include "arrays.h"
+
+namespace {
+
+// The length of a packed feature row. It leaves int16 room for rows that are a rounding error too long.
+template <class Operand>
+constexpr float kUnit = std::is_same_v<Operand, int16_t> ? 32700 : 1;
+
+// The 32 bits that one lane multiplies: a float, or two int16 values.
+template <class Operand>
+using Word = std::conditional_t<std::is_same_v<Operand, int16_t>, int32_t, float>;
+
+// A tile's accumulators fill the registers: 24 of AVX-512's 32, otherwise 12 of 16.
+constexpr int kTileRows = kVectorBytes == 64 ? 8 : 6;
+constexpr int kTileVectors = kVectorBytes == 64 ? 3 : 2;
+// Packed features have whole chunks of rows, and widths that are whole multiples of kWidthStep.
+constexpr Index kChunkRows = 48;
+constexpr Index kWidthStep = 64;
+
+template <class Operand>
+class PackedWeights {
+  using W = Word<Operand>;
+  static constexpr Index kPerWord = sizeof(W) / sizeof(Operand), kLineWords = 16;
+
+ public:
+  PackedWeights(Index classes, Index width)
+      : words_(width / kPerWord), scales_(padded(classes, 0.0f)), panels_(scales_.size() * words_) {}
+
+  void set_class(Index j, const float* weights) {
+    W* out = &panels_[j / kLanes<W> * kLanes<W> * words_ + j % kLanes<W>];
+    const float scale = scale_of(weights);
+    scales_[j] = 1 / (scale * kUnit<Operand>);
+    for (Index word = 0; word < words_; word += kLanes<W>) {
+      Operand operands[kLanes<W> * kPerWord];
+      for (Index at = 0; at < kLanes<W> * kPerWord; at += kLanes<float>) {
+        const Floats value = load(weights + word * kPerWord + at) * scale;
+        if constexpr (kPerWord == 1) {
+          store(operands + at, value);
+        } else {
+          store(operands + at, __builtin_convertvector(rounded(value), Vector<int16_t, kVectorBytes / 2>));
+        }
+      }
+      for (Index at = 0; at < kLanes<W>; ++at) std::memcpy(out + (word + at) * kLanes<W>, operands + at * kPerWord, 4);
+    }
+  }
+
+  // out [kChunkRows, stride] = one chunk of packed rows times the weights, in whole vectors.
+  void multiply(const Operand* chunk, float* out, Index stride) const {
+    const Index classes = scales_.size();
+    for (Index j = 0; j < classes; j += kTileVectors * kLanes<W>)
+      multiply_panel<kTileVectors>(chunk, j, (classes - j) / kLanes<W>, out, stride);
+  }
+
+ private:
+  float scale_of(const float* weights) const {
+    if constexpr (kPerWord == 1) return 1;
+    const Index width = words_ * kPerWord;
+    Floats peaks{}, squares{};
+    for (Index at = 0; at < width; at += kLanes<float>) {
+      const Floats value = load(weights + at);
+      peaks = larger(peaks, magnitude(value));
+      squares += value * value;
+    }
+    const float rounding = std::sqrt(float(width));  // more than rounding can add to a row's length
+    const float longest = 0x1p31f / (32767 + rounding) - rounding;
+    return std::min({32767 / largest_of(peaks), longest / std::sqrt(sum_of(squares)), 1e15f});
+  }
+
+  template <int Vectors>
+  void multiply_panel(const Operand* chunk, Index j, Index vectors_left, float* out, Index stride) const {
+    if constexpr (Vectors > 1)
+      if (vectors_left < Vectors) return multiply_panel<Vectors - 1>(chunk, j, vectors_left, out, stride);
+    for (Index i = 0; i < kChunkRows; i += kTileRows)
+      multiply_tile<Vectors>(chunk + i * words_ * kPerWord, j, out + i * stride + j, stride);
+  }
+
+  template <int Vectors>
+  __attribute__((noinline)) void multiply_tile(const Operand* rows, Index j, float* out, Index stride) const {
+    const Index words = words_;
+    const W* panel = &panels_[j * words];
+    Vector<W> sums[kTileRows][Vectors] = {};
+    for (Index line = 0; line < words; line += kLineWords) {
+      // With few classes the features stream from memory: fetch the next tile's rows, in address order.
+      UNROLL for (int i = 0; i < kTileRows; ++i)
+        __builtin_prefetch(rows + ((words + line) * kTileRows + i * kLineWords) * kPerWord, 0, 2);
+#pragma GCC unroll 4
+      for (Index word = line; word < line + kLineWords; ++word) {
+        Vector<W> weights[Vectors];
+        UNROLL for (int c = 0; c < Vectors; ++c) weights[c] = load(panel + (c * words + word) * kLanes<W>);
+        UNROLL for (int i = 0; i < kTileRows; ++i) {
+          W feature;
+          std::memcpy(&feature, rows + (i * words + word) * kPerWord, sizeof feature);
+          UNROLL for (int c = 0; c < Vectors; ++c) sums[i][c] = multiply_add(sums[i][c], splat(feature), weights[c]);
+        }
+      }
+    }
+    UNROLL for (int i = 0; i < kTileRows; ++i) UNROLL for (int c = 0; c < Vectors; ++c) {
+      const Floats scales = load(&scales_[j + c * kLanes<W>]);
+      store(out + i * stride + c * kLanes<W>, __builtin_convertvector(sums[i][c], Floats) * scales);
+    }
+  }
+
+  Index words_;
+  Scratch<float> scales_;  // [K padded], undoes the fixed point
+  Scratch<W> panels_;      // [K / lanes, words, lanes]
+};
+
+}  // namespace

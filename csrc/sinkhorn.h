@@ -1,0 +1,86 @@
+// Log-domain Sinkhorn steps on a matrix of scores. With column potentials g, the plan is
+// T_ij = exp(scores_ij + g_j - peak_i) / sum_i, where peak_i and sum_i make row i add up to 1.
+#pragma once
+
+#include <atomic>
+#include <cmath>
+
+#include "softmax.h"
+
+namespace {
+
+// out_j = log sum_i exp(scores_ij - peaks_i), exact for a column whose entries would all underflow.
+template <class T>
+void log_column_sums(Array<const T> scores, Array<const T> peaks, Array<T> out, int threads) {
+  constexpr Index kGroup = 16;  // rows that share one update of the running maxima
+  const Index columns = scores.columns;
+  const int parts = threads_for(scores.rows * columns, threads);
+  std::vector<Scratch<T>> maxima(parts), sums(parts);
+  in_parallel(scores.rows, parts, [&](int part, Index begin, Index end) {
+    Scratch<T> top = padded(columns, std::numeric_limits<T>::lowest()), next = top;
+    Scratch<T> sum = padded<T>(columns, 0), recent = sum;
+    for (Index first = begin; first < end; first += kGroup) {
+      const auto for_each_entry = [&](auto visit) {
+        for (Index i = first; i < std::min(first + kGroup, end); ++i)
+          for_each_vector(scores.row(i), columns, T(0), [&](Index at, Vector<T> value) { visit(at, value - peaks[i]); });
+      };
+      for_each_entry([&](Index at, Vector<T> value) { store(&next[at], larger(load(&next[at]), value)); });
+      for_each_entry([&](Index at, Vector<T> value) {
+        store(&recent[at], load(&recent[at]) + exponential(value - load(&next[at])));
+      });
+      for (Index at = 0; at < columns; at += kLanes<T>) {
+        store(&sum[at], load(&sum[at]) * exponential(load(&top[at]) - load(&next[at])) + load(&recent[at]));
+        store(&top[at], load(&next[at]));
+        store(&recent[at], Vector<T>{});
+      }
+    }
+    maxima[part] = std::move(top);
+    sums[part] = std::move(sum);
+  });
+  for (Index j = 0; j < columns; ++j) {
+    T top = maxima[0][j], sum = 0;
+    for (int part = 1; part < parts; ++part) top = std::max(top, maxima[part][j]);
+    for (int part = 0; part < parts; ++part) sum += sums[part][j] * std::exp(maxima[part][j] - top);
+    out[j] = top + std::log(sum);
+  }
+}
+
+// One round in one pass: scales each row to 1 under `potentials` and adds it to the column sums `masses` [K].
+// `peaks` and `sums` [N] hold the rows' scaling under `previous`, and are updated.
+// Returns whether any entry of the plan moved by `tolerance`.
+template <class T>
+bool sweep(Array<const T> scores, Array<const T> potentials, Array<const T> previous, Array<T> peaks, Array<T> sums,
+           Array<T> masses, T tolerance, int threads) {
+  const Index columns = scores.columns;
+  const Scratch<T> offsets = padded_copy(potentials.data, columns, -kInfinity<T>);
+  const Scratch<T> old_offsets = padded_copy(previous.data, columns, -kInfinity<T>);
+  std::vector<Scratch<double>> parts(threads_for(scores.rows * columns, threads));
+  std::atomic<bool> moved = false;
+  in_parallel(scores.rows, parts.size(), [&](int part, Index begin, Index end) {
+    Scratch<T> row = padded<T>(columns, 0);
+    ColumnSums<T> column_sums(columns);
+    for (Index i = begin; i < end; ++i) {
+      const auto [peak, sum] = exponentiate_row(scores.row(i), columns, T(1), offsets.data(), row.data());
+      const T share = 1 / sum;
+      for (Index at = 0; at < columns; at += kLanes<T>) column_sums.add(at, load(&row[at]) * share);
+      column_sums.end_row();
+      // One entry settles the question, so only the last round pays for the old plan.
+      if (tolerance <= 1 && !moved.load(std::memory_order_relaxed)) {
+        const T old_share = 1 / sums[i];
+        Vector<T> change{};
+        for_each_vector(scores.row(i), columns, T(0), [&](Index at, Vector<T> value) {
+          const Vector<T> old = exponential(value + load(&old_offsets[at]) - peaks[i]) * old_share;
+          change = larger(change, magnitude(load(&row[at]) * share - old));
+        });
+        if (largest_of(change) >= tolerance) moved = true;
+      }
+      peaks[i] = peak;
+      sums[i] = sum;
+    }
+    parts[part] = column_sums.finish();
+  });
+  add_parts(parts, masses.data, columns);
+  return moved;
+}
+
+}  // namespace

@@ -1,0 +1,144 @@
+// The M-step's sums T'X, from the plan's non-negligible entries alone.
+//
+// Most rows are one-hot and keep their class from one iteration to the next. Such a row is "settled": it is added to
+// a running sum once, taken out if it moves, and otherwise never read. Only the soft rows are summed afresh.
+#pragma once
+
+#include "product.h"
+#include "softmax.h"
+
+namespace {
+
+// Rows that are summed together. At most 512, so that float holds a sum of int16 values exactly.
+constexpr Index kGroupRows = 512;
+
+struct Entry {
+  int32_t target;  // class j for a soft row, K + j for the running sum of class j
+  int32_t row;
+  float weight;
+};
+
+// Stable counting sort by target.
+inline void sort_entries(const std::vector<Entry>& entries, Index targets, std::vector<Entry>& sorted) {
+  std::vector<int32_t> starts(targets + 1);
+  for (const Entry& entry : entries) ++starts[entry.target + 1];
+  for (Index at = 0; at < targets; ++at) starts[at + 1] += starts[at];
+  sorted.resize(entries.size());
+  for (const Entry& entry : entries) sorted[starts[entry.target]++] = entry;
+}
+
+// out[from:to] += the weighted sum of the entries' rows of `features`.
+template <class Operand, class Total>
+void add_entries(Array<const Operand> features, const Entry* begin, const Entry* end, Index from, Index to, Total* out) {
+  constexpr Index kVectors = std::min<Index>(8, kWidthStep / kLanes<float>), kStep = kVectors * kLanes<float>;
+  for (Index at = from; at < to; at += kStep) {
+    Floats sums[kVectors] = {};
+    for (const Entry* entry = begin; entry != end; ++entry) {
+      const Operand* row = features.row(entry->row) + at;
+      UNROLL for (int c = 0; c < kVectors; ++c) sums[c] += load_floats(row + c * kLanes<float>) * entry->weight;
+    }
+    UNROLL for (int c = 0; c < kVectors; ++c) {
+      Total* totals = out + at + c * kLanes<float>;
+      if constexpr (std::is_same_v<Total, float>) {
+        store(totals, load(totals) + sums[c]);
+      } else {
+        for (Index lane = 0; lane < kLanes<float>; ++lane) totals[lane] += sums[c][lane];
+      }
+    }
+  }
+}
+
+// The plan is softmax(scores + potentials) by rows; entries under `floors` [K] are dropped and their row rescaled.
+// Writes labels [N], counts [K] and sums [V, K, widest]. `settled` [N] (a class or -1) and `settled_sums` (shaped as
+// sums) carry over between calls. Entries within the share `tie` of a row's largest tie, and the larger score wins.
+template <class Operand>
+void statistics(std::vector<Array<const Operand>> features, Array<const float> scores, Array<const float> potentials,
+                Array<const float> floors, float tie, Array<int32_t> settled, Array<double> settled_sums,
+                Array<int32_t> labels, Array<float> counts, Array<float> sums, int threads) {
+  const Index rows = scores.rows, groups = ceil_div(rows, kGroupRows);
+  const int32_t classes = scores.columns;
+  const Scratch<float> offsets = padded_copy(potentials.data, classes, -kInfinity<float>);
+  const Scratch<float> limits = padded_copy(floors.data, classes, kInfinity<float>);
+
+  // Finds the labels and the entries of one group of rows.
+  const auto collect = [&](Index group, std::vector<Entry>& entries, Scratch<float>& row, Scratch<double>& count) {
+    entries.clear();
+    for (int32_t i = group * kGroupRows; i < std::min(rows, (group + 1) * kGroupRows); ++i) {
+      const float* score = scores.row(i);
+      const float sum = exponentiate_row(score, classes, 1.0f, offsets.data(), row.data()).sum;
+      const size_t first = entries.size();
+      int32_t label = -1;
+      float kept = 0;
+      for (Index at = 0; at < classes; at += kLanes<float>)
+        for_each_true(load(&row[at]) >= load(&limits[at]) * sum, [&](int lane) {
+          const int32_t j = at + lane;
+          entries.push_back({j, i, row[j]});
+          kept += row[j];
+          if (row[j] >= 1 - tie && (label < 0 || score[j] > score[label])) label = j;
+        });
+      for (size_t at = first; at < entries.size(); ++at) count[entries[at].target] += entries[at].weight /= kept;
+      labels[i] = label;
+      const int32_t home = entries.size() == first + 1 ? label : -1;
+      if (home >= 0) entries.pop_back();
+      if (home == settled[i]) continue;
+      if (settled[i] >= 0) entries.push_back({classes + settled[i], i, -1});
+      if (home >= 0) entries.push_back({classes + home, i, 1});
+      settled[i] = home;
+    }
+  };
+
+  // Threads own columns of the sums, not rows of the plan, so that nothing of size K x D is held a thread.
+  Index steps = 0;
+  for (const auto& matrix : features) steps += matrix.columns / kWidthStep;
+  const auto for_own_columns = [&](auto visit) {
+    in_parallel(steps, std::min<Index>(steps, threads), [&](int, Index begin, Index end) {
+      Index first = 0;
+      for (size_t v = 0; v < features.size(); first += features[v++].columns) {
+        const Index from = std::max<Index>(begin * kWidthStep - first, 0);
+        const Index to = std::min(end * kWidthStep - first, features[v].columns);
+        if (from < to) visit(v, from, to);
+      }
+    });
+  };
+
+  std::fill_n(sums.data, sums.layers * sums.rows * sums.columns, 0.0f);
+  std::vector<Scratch<double>> part_counts(threads, Scratch<double>(classes));
+  // A batch of groups bounds the entries' memory when the plan is dense.
+  const Index batch = std::min(groups, round_up(ceil_div(Index{1} << 23, kGroupRows * classes), threads));
+  std::vector<std::vector<Entry>> sorted(batch);
+  for (Index first = 0; first < groups; first += batch) {
+    const Index count = std::min(batch, groups - first);
+    in_parallel(count, std::min<Index>(count, threads), [&](int part, Index begin, Index end) {
+      std::vector<Entry> entries;
+      Scratch<float> row = padded(classes, 0.0f);
+      for (Index group = begin; group < end; ++group) {
+        collect(first + group, entries, row, part_counts[part]);
+        sort_entries(entries, 2 * classes, sorted[group]);
+      }
+    });
+    for_own_columns([&](Index v, Index from, Index to) {
+      for (Index group = 0; group < count; ++group) {
+        const Entry *begin = sorted[group].data(), *last = begin + sorted[group].size();
+        for (const Entry* end; begin != last; begin = end) {
+          const int32_t j = begin->target;
+          end = std::find_if(begin, last, [&](const Entry& entry) { return entry.target != j; });
+          if (j < classes) {
+            add_entries(features[v], begin, end, from, to, sums.layer(v).row(j));
+          } else {
+            add_entries(features[v], begin, end, from, to, settled_sums.layer(v).row(j - classes));
+          }
+        }
+      }
+    });
+  }
+  for_own_columns([&](Index v, Index from, Index to) {
+    for (Index j = 0; j < classes; ++j) {
+      float* out = sums.layer(v).row(j);
+      const double* running = settled_sums.layer(v).row(j);
+      for (Index at = from; at < to; ++at) out[at] = (out[at] + running[at]) * (1.0 / kUnit<Operand>);
+    }
+  });
+  add_parts(part_counts, counts.data, classes);
+}
+
+}  // namespace

@@ -1,0 +1,66 @@
+"""The back end on the Triton kernels of kernels/. Nothing here waits for the device."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from sota_fast.backends.block import TIE, Block, Layout, Matrix
+from sota_fast.backends.columns import LEAST_MASS, Columns
+from sota_fast.kernels import score, sinkhorn, statistics, tiles
+from sota_fast.tensors import round_up
+
+
+class DeviceColumns(Columns):
+    """Keeps the stop rule on the device: every round is launched, and those after the last return at once."""
+
+    def __init__(self, log_sums: Tensor, log_targets: Tensor, rows: int, limit: int, tolerance: float) -> None:
+        super().__init__(log_sums, log_targets, rows, limit, tolerance)
+        self.active = torch.zeros(limit + 1, dtype=torch.int32, device=log_sums.device)
+        self.active[:1].fill_(1)
+
+    def rescale(self, masses: Tensor) -> bool:
+        state = self.log_targets, self.potentials, self.previous, self.masses, self.active
+        sinkhorn.rescale(masses, *state, self.round, LEAST_MASS)
+        self.round += 1
+        return self.round < self.limit
+
+    def rounds_run(self) -> Tensor:
+        return self.active[:-1].sum()
+
+
+class TritonBlock(Block):
+    columns_type = DeviceColumns
+    load_elements = 1 << 26
+    class_step = tiles.CLASS_STEP
+
+    def __init__(self, features: Sequence[Matrix], logits: Sequence[Matrix], span: slice, layout: Layout) -> None:
+        super().__init__(features, logits, span, layout)
+        self.row_potentials = self.empty(2, self.rows)
+        self.sweeps = sinkhorn.Sweep(self.scores, self.row_potentials, layout.classes)
+
+    def allocate_features(self) -> list[Tensor]:
+        widths = [round_up(width, tiles.WIDTH_STEP) for width in self.layout.widths]
+        self.offsets = torch.tensor([0, *accumulate(widths)], dtype=torch.int32, device=self.layout.device)
+        self.packed = self.empty(self.rows * sum(widths), dtype=torch.float32 if self.layout.precise else torch.float16)
+        if tuple(widths) != self.layout.widths:
+            self.packed.zero_()
+        return [part.view(self.rows, -1) for part in self.packed.split([self.rows * width for width in widths])]
+
+    def score(self, slopes: Tensor, intercepts: Tensor, weights: Tensor) -> None:
+        outputs = self.scores, self.row_potentials, self.votes, self.visual if self.layout.keep_visual else None
+        score.score(self.packed, self.offsets, slopes, intercepts, weights, self.semantic, *outputs)
+
+    def log_column_sums(self) -> Tensor:
+        return sinkhorn.log_column_sums(self.scores, self.row_potentials, self.layout.classes)
+
+    def sweep(self, columns: Columns) -> Tensor:
+        assert isinstance(columns, DeviceColumns)
+        return self.sweeps(columns.potentials, columns.previous, columns.active, columns.round, columns.tolerance)
+
+    def statistics(self, columns: Columns) -> tuple[Tensor, Tensor]:
+        self.labels, sums = statistics.statistics(
+            self.packed, self.offsets, self.scores, columns.potentials, TIE, self.squares.shape[1]
+        )
+        return self.sweeps.parts.sum(0), sums

@@ -1,0 +1,1 @@
+"""SOTA: the MM driver, its presets, and the fitted model."""

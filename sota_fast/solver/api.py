@@ -1,0 +1,66 @@
+"""`sota_fast.solve`."""
+
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from sota_fast.backends import choose
+from sota_fast.backends.block import Layout
+from sota_fast.errors import InputError
+from sota_fast.options import DEFAULT_PRESET
+from sota_fast.solver.driver import fit
+from sota_fast.solver.inputs import Inputs
+from sota_fast.solver.mixtures import Estimator
+from sota_fast.solver.presets import Preset, find_preset
+from sota_fast.solver.rows import Rows, load_blocks
+from sota_fast.solver.solution import Solution
+from sota_fast.tensors import plain_arithmetic, widest_float
+
+# Below it, float32's rounding of score / eps would decide the plan; above it, the plan is uniform.
+EPS_RANGE = (1e-5, 1e5)
+
+
+def solve(
+    features: Any,
+    logits: Any,
+    preset: str | Preset = DEFAULT_PRESET,
+    *,
+    backend: str = "auto",
+    eps: float = 0.01,
+    iterations: int = 10,
+    device: torch.device | str | None = None,
+    objective: bool = False,
+) -> Solution:
+    """Label N images with K classes by fusing several models' views of them.
+
+    Args:
+        features: one [N, D] matrix for each model, vision-language models included. Rows may have any length.
+        logits: one [N, K] matrix or `ZeroShot` for each vision-language model; 100 x cosine for CLIP.
+        preset: "released", the method as its authors run it, or "paper", as they print it.
+        backend: "auto", "reference", "cpu" or "triton".
+        eps: the weight of the plan's entropy.
+        iterations: of the MM loop.
+        device: where to compute, by default where the inputs lie. Results lie where the inputs do.
+        objective: record the paper's objective in `history`, at the price of one more N x K matrix a model.
+
+    Raises:
+        InputError: an argument cannot be used.
+    """
+    config = find_preset(preset)
+    if not isinstance(eps, Real) or not EPS_RANGE[0] <= eps <= EPS_RANGE[1]:
+        raise InputError(f"eps must be between {EPS_RANGE[0]:g} and {EPS_RANGE[1]:g}, not {eps!r}; 0.01 is usual")
+    if not isinstance(iterations, Integral) or iterations < 1:
+        raise InputError(f"iterations must be a whole number of at least 1, not {iterations!r}")
+    inputs = Inputs.of(features, logits)
+    name, place = choose(backend, device, inputs.device)
+    precise = config.covariance == "full"  # its inverse would magnify the rounding of 16-bit features
+    dtype = inputs.dtype_on(name)
+    if precise and inputs.rows < 2 * inputs.classes:
+        # Classes then share images and means, and log-likelihoods reach 1e7: float32 would choose among them at random.
+        name, dtype = "reference", widest_float(place)
+    layout = Layout(inputs.widths, inputs.classes, place, dtype, precise, objective or config.weighting == "overlap")
+    with plain_arithmetic(place):
+        rows = Rows(list(load_blocks(inputs, name, layout)))
+        result = fit(rows, Estimator(rows, config), config, float(eps), iterations, objective)
+        return Solution(rows, result, config, name, inputs.device)

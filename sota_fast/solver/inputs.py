@@ -1,0 +1,148 @@
+"""The solver's inputs: taking them in any form, and saying what is wrong with them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from sota_fast.errors import InputError
+from sota_fast.tensors import as_real_tensor, slices, to_unit_length
+
+
+class ZeroShot:
+    """Stands in for the logits `scale` x cosine(image, text), which are computed a few rows at a time."""
+
+    def __init__(self, image_features: Any, text_features: Any, scale: float = 100.0) -> None:
+        self.image_features = _matrix(image_features, "image_features")
+        text = _matrix(text_features, "text_features")
+        self.scale = float(scale.detach() if isinstance(scale, Tensor) else scale)
+        if text.shape[1] != self.image_features.shape[1]:
+            raise InputError(
+                f"image_features have width {self.image_features.shape[1]} but text_features {text.shape[1]}; "
+                "pass [images, width] and [classes, width] from the same model"
+            )
+        if not 0 < self.scale < math.inf:
+            raise InputError(f"scale must be a positive number (100 for CLIP), not {self.scale}")
+        self.dtype = torch.float64 if self.image_features.dtype == torch.float64 else torch.float32
+        self.device = self.image_features.device
+        self.shape = len(self.image_features), len(text)
+        _check_values(text, "text_features", self.dtype, are_features=True)
+        self.text_features = to_unit_length(text.to(self.device, self.dtype))
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        """The logits of those rows."""
+        return to_unit_length(self.image_features[rows].to(self.dtype)) @ (self.text_features.T * self.scale)
+
+    def to(self, device: torch.device) -> "ZeroShot":
+        """The same logits, computed on `device`."""
+        return (
+            self if device == self.device else ZeroShot(self.image_features.to(device), self.text_features, self.scale)
+        )
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Matrices whose shapes fit together. Their values are checked as blocks load them."""
+
+    features: list[Tensor]
+    logits: list[Tensor | ZeroShot]
+
+    @classmethod
+    def of(cls, features: Any, logits: Any) -> "Inputs":
+        inputs = cls(
+            [_matrix(x, f"features[{v}]") for v, x in enumerate(_per_model(features, "features"))],
+            [
+                y if isinstance(y, ZeroShot) else _matrix(y, f"logits[{u}]")
+                for u, y in enumerate(_per_model(logits, "logits"))
+            ],
+        )
+        for name, matrix in inputs.named():
+            if matrix.shape[0] != inputs.rows:
+                raise InputError(
+                    f"{name} has {matrix.shape[0]} rows but features[0] has {inputs.rows}; "
+                    "give every matrix one row an image, in the same order"
+                )
+        for u, matrix in enumerate(inputs.logits):
+            if matrix.shape[1] != inputs.classes:
+                raise InputError(
+                    f"logits[{u}] has {matrix.shape[1]} classes but logits[0] has {inputs.classes}; "
+                    "score the same classes with every model"
+                )
+            if isinstance(matrix, Tensor) and _are_probabilities(matrix[:16]) and _are_probabilities(matrix):
+                raise InputError(
+                    f"logits[{u}] holds probabilities (each row sums to 1); "
+                    "pass the values from before the softmax (100 x cosine for CLIP), or their logarithm"
+                )
+        return inputs
+
+    @property
+    def rows(self) -> int:
+        return len(self.features[0])
+
+    @property
+    def classes(self) -> int:
+        return self.logits[0].shape[1]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(x.shape[1] for x in self.features)
+
+    @property
+    def device(self) -> torch.device:
+        return self.features[0].device
+
+    def dtype_on(self, backend: str) -> torch.dtype:
+        """The type to compute in. Only the reference back end has float64."""
+        in_float64 = backend == "reference" and any(matrix.dtype == torch.float64 for _, matrix in self.named())
+        return torch.float64 if in_float64 else torch.float32
+
+    def named(self) -> list[tuple[str, Tensor | ZeroShot]]:
+        named: list[tuple[str, Tensor | ZeroShot]] = [(f"features[{v}]", x) for v, x in enumerate(self.features)]
+        return named + [(f"logits[{u}]", y) for u, y in enumerate(self.logits)]
+
+    def explain_bad_values(self, dtype: torch.dtype) -> NoReturn:
+        """Raise the error for values that a block has refused."""
+        for name, matrix in self.named():
+            if isinstance(matrix, ZeroShot):
+                _check_values(matrix.image_features, f"{name}.image_features", dtype, are_features=True)
+            else:
+                _check_values(matrix, name, dtype, are_features=name.startswith("features"))
+        raise InputError(f"features or logits are too small or too large for {dtype}; rescale them")
+
+
+def _per_model(value: Any, name: str) -> list[Any]:
+    """A lone matrix counts as one model; a stack of matrices as several."""
+    matrices = list(value) if isinstance(value, Sequence) or getattr(value, "ndim", 0) == 3 else [value]
+    if value is None or not matrices:
+        raise InputError(f"{name} is empty; pass one matrix for each model, and at least one")
+    return matrices
+
+
+def _matrix(value: Any, name: str) -> Tensor:
+    matrix = as_real_tensor(value, name).detach()
+    if matrix.ndim != 2 or 0 in matrix.shape:
+        raise InputError(f"{name} has shape {list(matrix.shape)}; pass a matrix with at least one row and one column")
+    return matrix
+
+
+def _are_probabilities(matrix: Tensor) -> bool:
+    if matrix.shape[1] == 1:
+        return False
+    values = matrix.float()
+    return bool(values.min() >= 0) and bool(((values.sum(1) - 1).abs() < 0.01).all())  # bfloat16's rounding fits
+
+
+def _check_values(matrix: Tensor, name: str, dtype: torch.dtype, are_features: bool) -> None:
+    for rows in slices(0, len(matrix), (1 << 22) // matrix.shape[1]):
+        values = matrix[rows].to(dtype)
+        faults = {
+            "holds NaN; remove that image, or encode it again in higher precision": values.isnan().any(1),
+            f"holds infinity, or a value too large for {dtype}; use finite values": values.isinf().any(1),
+            "is all zeros, so it has no direction; remove it or encode it again": ~values.any(1) & are_features,
+        }
+        for fault, found in faults.items():
+            if found.any():
+                raise InputError(f"{name}: row {rows.start + int(found.nonzero()[0])} {fault}")

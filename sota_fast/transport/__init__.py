@@ -1,0 +1,1 @@
+"""Optimal transport on the back ends' kernels."""

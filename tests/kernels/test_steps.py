@@ -1,0 +1,141 @@
+"""Each fused step against its plain twin in float64, on sizes that are no multiple of any tile."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from sota_fast.backends import block_type
+from sota_fast.backends.block import Block, Layout, padded_width
+from sota_fast.solver.rows import Rows
+from tests.support import make_problem
+
+# (images, classes): one of each tile width, down to a single row and a single class.
+SIZES = [(1, 1), (5, 3), (131, 17), (77, 70), (19, 301), (9, 600), (5, 1100), (3, 2100), (11, 4100)]
+
+
+@pytest.fixture(autouse=True)
+def poisoned_buffers(monkeypatch):
+    """A step that reads what it never wrote, or leaves an output unwritten, shows as NaN."""
+    for owner in Block, *(cls for cls in Block.__subclasses__() if "empty" in vars(cls)):
+
+        def empty(self, *shape, original=owner.empty, **options):
+            buffer = original(self, *shape, **options)
+            return buffer.fill_(math.nan if buffer.is_floating_point() else -12345)
+
+        monkeypatch.setattr(owner, "empty", empty)
+
+
+@pytest.fixture(autouse=True)
+def fewer_programs(kernels, monkeypatch):
+    """The interpreter runs a grid's programs one by one."""
+    if kernels.interpreted:
+        monkeypatch.setattr("sota_fast.kernels.sinkhorn.RESCALE_PARTS", 2)
+        monkeypatch.setattr("sota_fast.kernels.sinkhorn.RESCALE_COLUMNS", 512)
+
+
+class Twins:
+    def __init__(self, target, images, classes, precise=False):
+        self.classes, self.device = classes, target.device
+        problem = make_problem(images, classes, (37, 130), (5,))
+        self.fused, self.plain = (
+            block_type(backend)(
+                problem.features,
+                problem.logits,
+                slice(0, images),
+                Layout((37, 130, 5), classes, device, dtype, precise, keep_visual=True),
+            )
+            for backend, device, dtype in [
+                (target.backend, target.device, torch.float32),
+                ("reference", torch.device("cpu"), torch.float64),
+            ]
+        )
+
+    def score(self, seed=0, weight=1.0):
+        generator = torch.Generator().manual_seed(seed)
+        slopes = 3 * torch.randn(3, self.classes, padded_width((130,)), generator=generator)
+        for v, width in enumerate((37, 130, 5)):
+            slopes[v, :, width:] = 0
+        parameters = slopes, torch.randn(3, self.classes, generator=generator), weight * torch.tensor([5, 3, 2, 6, 4.0])
+        self.fused.score(*(x.to(self.device) for x in parameters))
+        self.plain.score(*(x.double() for x in parameters))
+
+    def balance(self, seed=0, limit=4, tolerance=0.0):
+        """Sinkhorn on the very same scores, which span the range in which float32 underflows."""
+        self.score(seed, weight=20)
+        self.plain.scores.copy_(self.fused.scores[:, : self.classes])
+        targets = [b.empty(self.classes).fill_(math.log(b.rows / self.classes)) for b in (self.fused, self.plain)]
+        return [Rows([b]).balance(t, limit, tolerance) for b, t in zip((self.fused, self.plain), targets, strict=True)]
+
+
+def close(actual, expected, atol, rtol=0.0):
+    assert_close(actual.cpu().double(), expected.double(), atol=atol, rtol=rtol)
+
+
+@pytest.mark.parametrize(("images", "classes"), SIZES[:5])
+def test_loading(kernels, images, classes):
+    twins = Twins(kernels, images, classes)
+    for v in range(3):
+        close(twins.fused.unit_rows(v, slice(None)), twins.plain.unit_rows(v, slice(None)), atol=1.6e-5)
+    close(twins.fused.squares, twins.plain.squares, atol=3e-5 * images)
+    close(twins.fused.semantic[..., :classes], twins.plain.semantic, atol=0, rtol=5e-6)
+    assert torch.equal(twins.fused.votes[3:].cpu(), twins.plain.votes[3:])
+    (values, rows), (plain_values, plain_rows) = Rows([twins.fused]).top(8), Rows([twins.plain]).top(8)
+    close(values, plain_values, atol=0, rtol=5e-6)
+    assert classes == 1 or torch.equal(rows.cpu(), plain_rows)
+
+
+@pytest.mark.parametrize("precise", [False, True])
+@pytest.mark.parametrize(("images", "classes"), SIZES[:5])
+def test_score(kernels, images, classes, precise):
+    twins = Twins(kernels, images, classes, precise)
+    twins.score()
+    tolerance = 3e-6 if precise else 1e-3  # of a posterior; the weights add up to 20
+    close(twins.fused.visual[..., :classes], twins.plain.visual, atol=tolerance)
+    close(twins.fused.scores[:, :classes], twins.plain.scores, atol=10 * tolerance)
+    voted = twins.plain.visual.gather(2, twins.fused.votes[:3, :, None].long().cpu())[..., 0]
+    close(voted, twins.plain.visual.amax(2), atol=2 * tolerance)
+
+
+@pytest.mark.parametrize(("images", "classes"), SIZES)
+def test_sinkhorn_rounds(kernels, images, classes):
+    twins = Twins(kernels, images, classes)
+    fused, plain = twins.balance()
+    assert fused.rounds_run() == plain.rounds_run() == 4
+    close(fused.potentials, plain.potentials, atol=2e-4)  # a few float32 steps at 400
+    close(fused.masses, plain.masses, atol=0, rtol=2e-4)
+    close(twins.fused.plan(fused.potentials), twins.plain.plan(plain.potentials), atol=1e-4)
+
+
+@pytest.mark.parametrize(("images", "classes"), [(131, 17), (3, 4100)])
+def test_sinkhorn_stops_in_the_same_round(kernels, images, classes):
+    twins, seen = Twins(kernels, images, classes), set()
+    for tolerance in 2.0, 0.4, 0.1, 1e-2:
+        fused, plain = twins.balance(limit=8, tolerance=tolerance)
+        assert fused.rounds_run() == plain.rounds_run()
+        close(fused.potentials, plain.potentials, atol=2e-4)
+        seen.add(plain.rounds_run())
+    assert len(seen) > 1
+
+
+@pytest.mark.parametrize("precise", [False, True])
+@pytest.mark.parametrize(("images", "classes"), [*SIZES[:5], (1100, 9)])
+def test_statistics_follow_a_changing_plan(kernels, images, classes, precise):
+    twins = Twins(kernels, images, classes, precise)
+    for seed in 0, 1, 1:  # rows move, then stay
+        fused, plain = twins.balance(seed, limit=2)
+        (counts, sums), (plain_counts, plain_sums) = twins.fused.statistics(fused), twins.plain.statistics(plain)
+        assert torch.equal(twins.fused.labels.cpu(), twins.plain.labels)
+        close(counts, plain_counts, atol=0, rtol=1e-3)
+        close(sums / counts[:, None], plain_sums / plain_counts[:, None], atol=5e-4)
+        close(twins.fused.overlaps(fused.potentials), twins.plain.overlaps(plain.potentials), atol=1e-3 * images)
+
+
+def test_a_one_hot_feature_against_the_steepest_slope_does_not_overflow(kernels):
+    features = torch.cat([torch.eye(64)[:1] * 1.0004, torch.full((1, 64), 0.125)])
+    layout = Layout((64,), 2, kernels.device, torch.float32, precise=False, keep_visual=False)
+    block = block_type(kernels.backend)([features], [torch.zeros(2, 2)], slice(0, 2), layout)
+    slopes = torch.nn.functional.pad(1e7 * features, (0, 64))[None]
+    block.score(*(x.to(kernels.device) for x in (slopes, torch.zeros(1, 2), torch.tensor([1.0, 0.0]))))
+    close(block.scores[:, :2], torch.eye(2), atol=1e-6)

@@ -1,0 +1,52 @@
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import sota_fast as sf
+from bench.contract import check_contract
+from bench.workloads import Shape, Workload
+
+
+def make_problem(images=150, classes=7, vlm_widths=(70,), vfm_widths=(133,), seed=0):
+    return Workload(Shape(images, classes, vlm_widths, vfm_widths), seed).problem()
+
+
+def solve_exactly(problem, *arguments, **options):
+    problem = problem.to(torch.float64)
+    return sf.solve(problem.features, problem.logits, *arguments, backend="reference", **options)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A back end and its device. Inputs and results stay on the CPU."""
+
+    backend: str
+    device: torch.device
+
+    @property
+    def interpreted(self):
+        return self.backend == "triton" and self.device.type == "cpu"
+
+    @property
+    def options(self):
+        return {"backend": self.backend, "device": self.device}
+
+    def skip_if_interpreted(self):
+        if self.interpreted:
+            pytest.skip("too slow for Triton's interpreter")
+
+    def iterations(self):
+        return 2 if self.interpreted else 10
+
+    def solve(self, problem, *arguments, **options):
+        options = {"iterations": self.iterations(), **self.options, **options}
+        return sf.solve(problem.features, problem.logits, *arguments, **options)
+
+    def check(self, problem, *arguments, **options):
+        """Solve, and hold the result to the accuracy contract."""
+        options = {"iterations": self.iterations(), **options}
+        solution = self.solve(problem, *arguments, **options)
+        exact = solve_exactly(problem.to(self.device), *arguments, **options)
+        check_contract(solution.labels, solution.probabilities, exact.probabilities.cpu())
+        return solution
