@@ -14,7 +14,7 @@ from .blocks import LOWEST, load_potentials, load_tile, model_features, multiply
 from .tiles import E_STEP, cdiv, narrowest
 
 INT16_ONE = tl.constexpr(32767)
-FUSED_ELEMENTS = 2048  # in a tile of the second kernel
+FUSED_ELEMENTS = 1024  # in a tile of the second kernel
 
 
 @triton.jit
