@@ -68,7 +68,7 @@ bool softmax_rows(Array<const float> logits, Array<float> posteriors, Array<int3
     Floats zeros{};  // x - x is NaN unless x is finite
     for (Index i = begin; i < end; ++i) {
       for_each_vector(logits.row(i), classes, 0.0f, [&](Index, Floats value) { zeros += value - value; });
-      const float share = 1 / exponentiate_row(logits.row(i), classes, 1.0f, offsets.data(), row.data()).sum;
+      const float share = 1 / exponentiate_row(logits.row(i), classes, offsets.data(), row.data()).sum;
       votes[i] = first_peak(row.data(), classes);
       std::transform(row.begin(), row.begin() + classes, posteriors.row(i), [&](float e) { return e * share; });
     }
@@ -84,22 +84,21 @@ void top_rows(Array<const float> posteriors, Array<float> values, Array<int64_t>
   in_parallel(posteriors.rows, values.layers, [&](int part, Index begin, Index end) {
     const auto best = values.layer(part);
     const auto best_rows = rows.layer(part);
-    Scratch<float> total = padded(classes, 0.0f);
+    Scratch<float> total = padded(classes, 0.0f), worst = padded_copy(best.row(last), classes, kInfinity<float>);
     for (Index i = begin; i < end; ++i) {
       for (Index u = 0; u < posteriors.layers; ++u)
         for_each_vector(posteriors.layer(u).row(i), classes, 0.0f,
                         [&](Index at, Floats value) { store(&total[at], u ? load(&total[at]) + value : value); });
-      for_each_vector(best.row(last), classes, kInfinity<float>, [&](Index at, Floats worst) {
-        for_each_true(load(&total[at]) > worst, [&](int lane) {
-          const Index j = at + lane;
-          Index rank = last;
-          for (; rank > 0 && best.row(rank - 1)[j] < total[j]; --rank) {
-            best.row(rank)[j] = best.row(rank - 1)[j];
-            best_rows.row(rank)[j] = best_rows.row(rank - 1)[j];
-          }
-          best.row(rank)[j] = total[j];
-          best_rows.row(rank)[j] = i;
-        });
+      const auto enters_at = [&](Index at) { return load(&total[at]) > load(&worst[at]); };
+      for_each_true<float>(classes, enters_at, [&](int32_t j) {
+        Index rank = last;
+        for (; rank > 0 && best.row(rank - 1)[j] < total[j]; --rank) {
+          best.row(rank)[j] = best.row(rank - 1)[j];
+          best_rows.row(rank)[j] = best_rows.row(rank - 1)[j];
+        }
+        best.row(rank)[j] = total[j];
+        best_rows.row(rank)[j] = i;
+        worst[j] = best.row(last)[j];
       });
     }
   });

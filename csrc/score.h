@@ -36,7 +36,7 @@ void score(std::vector<Array<const Operand>> features, Array<const float> slopes
       for (Index v = 0; v < models; ++v) {
         packed[v].multiply(features[v].row(first), products.data(), stride);
         for (Index i = 0; i < count; ++i) {
-          const float share = 1 / exponentiate_row(&products[i * stride], stride, 1.0f, offsets[v].data(), row.data()).sum;
+          const float share = 1 / exponentiate_row(&products[i * stride], stride, offsets[v].data(), row.data()).sum;
           votes.row(v)[first + i] = first_peak(row.data(), classes);
           float* sum = &fused[i * stride];
           const float weight = weights[v] * share;

@@ -156,17 +156,28 @@ ALWAYS_INLINE Scalar<V> smallest_of(V value) {
   return fold(value, [](auto a, auto b) { return smaller(a, b); });
 }
 
-// Calls visit(lane) for each true lane of a comparison, in order.
-template <class Visit>
-ALWAYS_INLINE void for_each_true(Ints mask, Visit visit) {
+// Bit `lane` is set for each true lane of a comparison.
+template <class M>
+ALWAYS_INLINE unsigned true_lanes(M mask) {
+  [[maybe_unused]] constexpr bool kNarrow = sizeof(Scalar<M>) == 4;
 #if defined(__AVX512F__)
-  unsigned bits = _mm512_movepi32_mask((__m512i)mask);
+  return kNarrow ? _mm512_movepi32_mask((__m512i)mask) : _mm512_movepi64_mask((__m512i)mask);
 #elif defined(__AVX2__)
-  unsigned bits = _mm256_movemask_ps((__m256)mask);
+  return kNarrow ? _mm256_movemask_ps((__m256)mask) : _mm256_movemask_pd((__m256d)mask);
 #else
-  unsigned bits = sum_of(mask & (1 << lane_numbers<float>()));
+  return sum_of(mask & (1 << lane_numbers<Scalar<M>>()));
 #endif
-  for (; bits; bits &= bits - 1) visit(__builtin_ctz(bits));
+}
+
+// Calls visit(j) for each j < length, in order, where test(vector's offset) is true in j's lane.
+template <class T, class Test, class Visit>
+ALWAYS_INLINE void for_each_true(Index length, Test test, Visit visit) {
+  for (Index first = 0; first < length; first += 64) {  // 64 at a time: one mispredicted branch, not one a vector
+    uint64_t bits = 0;
+    for (Index at = first; at < length && at < first + 64; at += kLanes<T>)
+      bits |= uint64_t{true_lanes(test(at))} << (at - first);
+    for (; bits; bits &= bits - 1) visit(static_cast<int32_t>(first + __builtin_ctzll(bits)));
+  }
 }
 
 // sum + a b, lane by lane. A lane of Ints holds two int16 values here, and both products are added.

@@ -45,7 +45,25 @@ void log_column_sums(Array<const T> scores, Array<const T> peaks, Array<T> out, 
   }
 }
 
-// One round in one pass: scales each row to 1 under `potentials` and adds it to the column sums `masses` [K].
+// A round in one pass over the matrix: each row is exponentiated, scaled and added to the column sums while it is in
+// cache. scale_row(part, i, row) writes row i's exponentials to `row` and returns the factor that scales them.
+template <class T, class Mass, class ScaleRow>
+void sum_scaled_rows(Index rows, Index columns, int part_count, Mass* masses, ScaleRow scale_row) {
+  std::vector<Scratch<double>> parts(part_count);
+  in_parallel(rows, part_count, [&](int part, Index begin, Index end) {
+    Scratch<T> row = padded<T>(columns, 0);
+    ColumnSums<T> sums(columns);
+    for (Index i = begin; i < end; ++i) {
+      const T factor = scale_row(part, i, row.data());
+      for (Index at = 0; at < columns; at += kLanes<T>) sums.add(at, load(&row[at]) * factor);
+      sums.end_row();
+    }
+    parts[part] = sums.finish();
+  });
+  add_parts(parts, masses, columns);
+}
+
+// The classifier's round: scales each row to 1 under `potentials`, and writes the column sums to `masses` [K].
 // `peaks` and `sums` [N] hold the rows' scaling under `previous`, and are updated.
 // Returns whether any entry of the plan moved by `tolerance`.
 template <class T>
@@ -54,32 +72,25 @@ bool sweep(Array<const T> scores, Array<const T> potentials, Array<const T> prev
   const Index columns = scores.columns;
   const Scratch<T> offsets = padded_copy(potentials.data, columns, -kInfinity<T>);
   const Scratch<T> old_offsets = padded_copy(previous.data, columns, -kInfinity<T>);
-  std::vector<Scratch<double>> parts(threads_for(scores.rows * columns, threads));
   std::atomic<bool> moved = false;
-  in_parallel(scores.rows, parts.size(), [&](int part, Index begin, Index end) {
-    Scratch<T> row = padded<T>(columns, 0);
-    ColumnSums<T> column_sums(columns);
-    for (Index i = begin; i < end; ++i) {
-      const auto [peak, sum] = exponentiate_row(scores.row(i), columns, T(1), offsets.data(), row.data());
-      const T share = 1 / sum;
-      for (Index at = 0; at < columns; at += kLanes<T>) column_sums.add(at, load(&row[at]) * share);
-      column_sums.end_row();
-      // One entry settles the question, so only the last round pays for the old plan.
-      if (tolerance <= 1 && !moved.load(std::memory_order_relaxed)) {
-        const T old_share = 1 / sums[i];
-        Vector<T> change{};
-        for_each_vector(scores.row(i), columns, T(0), [&](Index at, Vector<T> value) {
-          const Vector<T> old = exponential(value + load(&old_offsets[at]) - peaks[i]) * old_share;
-          change = larger(change, magnitude(load(&row[at]) * share - old));
-        });
-        if (largest_of(change) >= tolerance) moved = true;
-      }
-      peaks[i] = peak;
-      sums[i] = sum;
+  const int parts = threads_for(scores.rows * columns, threads);
+  sum_scaled_rows<T>(scores.rows, columns, parts, masses.data, [&](int, Index i, T* row) {
+    const auto [peak, sum] = exponentiate_row(scores.row(i), columns, offsets.data(), row);
+    const T share = 1 / sum;
+    // One entry settles the question, so only the last round pays for the old plan.
+    if (tolerance <= 1 && !moved.load(std::memory_order_relaxed)) {
+      const T old_share = 1 / sums[i];
+      Vector<T> change{};
+      for_each_vector(scores.row(i), columns, T(0), [&](Index at, Vector<T> value) {
+        const Vector<T> old = exponential(value + load(&old_offsets[at]) - peaks[i]) * old_share;
+        change = larger(change, magnitude(load(row + at) * share - old));
+      });
+      if (largest_of(change) >= tolerance) moved = true;
     }
-    parts[part] = column_sums.finish();
+    peaks[i] = peak;
+    sums[i] = sum;
+    return share;
   });
-  add_parts(parts, masses.data, columns);
   return moved;
 }
 

@@ -11,12 +11,14 @@ struct RowSoftmax {
   T sum;   // of exp(logit - peak)
 };
 
-// Writes exp(scale row + offsets - peak) to `out`. `offsets` and `out` are whole vectors; offsets end in -inf.
+// Writes exp(logit - peak) to `out`, where logit = (row - shift) scale + offsets.
+// `offsets` and `out` are whole vectors, and the offsets end in -inf.
 template <class T>
-ALWAYS_INLINE RowSoftmax<T> exponentiate_row(const T* row, Index length, T scale, const T* offsets, T* out) {
+ALWAYS_INLINE RowSoftmax<T> exponentiate_row(const T* row, Index length, const T* offsets, T* out, T shift = 0,
+                                             T scale = 1) {
   Vector<T> peaks = splat(std::numeric_limits<T>::lowest()), sums{};
-  for_each_vector(row, length, T(0), [&](Index at, Vector<T> value) {
-    value = value * scale + load(offsets + at);
+  for_each_vector(row, length, shift, [&](Index at, Vector<T> value) {
+    value = (value - shift) * scale + load(offsets + at);
     store(out + at, value);
     peaks = larger(peaks, value);
   });

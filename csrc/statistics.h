@@ -65,17 +65,16 @@ void statistics(std::vector<Array<const Operand>> features, Array<const float> s
     entries.clear();
     for (int32_t i = group * kGroupRows; i < std::min(rows, (group + 1) * kGroupRows); ++i) {
       const float* score = scores.row(i);
-      const float sum = exponentiate_row(score, classes, 1.0f, offsets.data(), row.data()).sum;
+      const float sum = exponentiate_row(score, classes, offsets.data(), row.data()).sum;
       const size_t first = entries.size();
       int32_t label = -1;
       float kept = 0;
-      for (Index at = 0; at < classes; at += kLanes<float>)
-        for_each_true(load(&row[at]) >= load(&limits[at]) * sum, [&](int lane) {
-          const int32_t j = at + lane;
-          entries.push_back({j, i, row[j]});
-          kept += row[j];
-          if (row[j] >= 1 - tie && (label < 0 || score[j] > score[label])) label = j;
-        });
+      const auto counts_at = [&](Index at) { return load(&row[at]) >= load(&limits[at]) * sum; };
+      for_each_true<float>(classes, counts_at, [&](int32_t j) {
+        entries.push_back({j, i, row[j]});
+        kept += row[j];
+        if (row[j] >= 1 - tie && (label < 0 || score[j] > score[label])) label = j;
+      });
       for (size_t at = first; at < entries.size(); ++at) count[entries[at].target] += entries[at].weight /= kept;
       labels[i] = label;
       const int32_t home = entries.size() == first + 1 ? label : -1;
