@@ -2,13 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
 #include <new>
 #include <vector>
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "simd.h"
 
@@ -77,6 +74,22 @@ void in_parallel(Index count, int parts, Work work) {
   }
   if (failure) std::rethrow_exception(failure);
 }
+
+// Hands out independent jobs in short runs, so that a faster thread takes more of them.
+class Tickets {
+ public:
+  Tickets(Index count, int threads) : count_(count), run_(std::max<Index>(1, count / (16 * threads))) {}
+
+  template <class Work>
+  ALWAYS_INLINE void for_each(Work work) {
+    for (Index first; (first = next_.fetch_add(run_)) < count_;)
+      for (Index job = first; job < std::min(first + run_, count_); ++job) work(job);
+  }
+
+ private:
+  const Index count_, run_;
+  std::atomic<Index> next_ = 0;
+};
 
 // Adds the parts' totals in order.
 template <class Total, class T>

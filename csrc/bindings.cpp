@@ -3,10 +3,12 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "assignment.h"
 #include "inputs.h"
 #include "score.h"
 #include "sinkhorn.h"
 #include "statistics.h"
+#include "transport.h"
 
 namespace pybind11::detail {
 
@@ -60,5 +62,8 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   define("score", &score<int16_t>, &score<float>);
   define("log_column_sums", &log_column_sums<float>);
   define("sweep", &sweep<float>);
+  define("rescale", &rescale);
   define("statistics", &statistics<int16_t>, &statistics<float>);
+  define("solve_transport", &solve_transport<float>, &solve_transport<double>);
+  define("assign", &assign<float>, &assign<double>);
 }

@@ -64,21 +64,18 @@ bool softmax_rows(Array<const float> logits, Array<float> posteriors, Array<int3
   const Scratch<float> offsets = padded_copy(Scratch<float>(classes).data(), classes, -kInfinity<float>);
   std::atomic<bool> valid = true;
   in_parallel(logits.rows, threads_for(logits.rows * classes, threads), [&](int, Index begin, Index end) {
-    Scratch<float> row = padded(classes, 0.0f);
     Floats zeros{};  // x - x is NaN unless x is finite
-    for (Index i = begin; i < end; ++i) {
+    RowSoftmax<float>{classes}(logits, begin, end, offsets.data(), [&](Index i, const auto& row) {
       for_each_vector(logits.row(i), classes, 0.0f, [&](Index, Floats value) { zeros += value - value; });
-      const float share = 1 / exponentiate_row(logits.row(i), classes, offsets.data(), row.data()).sum;
-      votes[i] = first_peak(row.data(), classes);
-      std::transform(row.begin(), row.begin() + classes, posteriors.row(i), [&](float e) { return e * share; });
-    }
+      votes[i] = finish_softmax(row, classes, posteriors.row(i));
+    });
     if (sum_of(zeros) != 0) valid = false;
   });
   return valid;
 }
 
 // For each class, the rows with the largest sum of `posteriors` [U, N, K] over the models, best first. Each thread
-// fills one layer of `values` and `rows` [threads, count, K]; `values` arrives filled with -1.
+// fills one layer of `values` and `rows` [threads, count, K]; `values` arrives filled with -inf.
 void top_rows(Array<const float> posteriors, Array<float> values, Array<int64_t> rows) {
   const Index classes = posteriors.columns, last = values.rows - 1;
   in_parallel(posteriors.rows, values.layers, [&](int part, Index begin, Index end) {

@@ -180,6 +180,15 @@ ALWAYS_INLINE void for_each_true(Index length, Test test, Visit visit) {
   }
 }
 
+// Has `value` computed here, in a register. GCC would otherwise regroup interleaved chains of operations one after the
+// other, which stalls the processor or spills accumulators.
+template <class V>
+ALWAYS_INLINE void pin([[maybe_unused]] V& value) {
+#if defined(__SSE2__)
+  asm volatile("" : "+v"(value));
+#endif
+}
+
 // sum + a b, lane by lane. A lane of Ints holds two int16 values here, and both products are added.
 ALWAYS_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) { return sum + a * b; }
 
@@ -192,7 +201,7 @@ ALWAYS_INLINE Ints multiply_add(Ints sum, Ints a, Ints b) {
 #else
   sum += (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #endif
-  asm("" : "+x"(sum));  // stops GCC from regrouping the additions, which spills the accumulators
+  pin(sum);
   return sum;
 #elif defined(__aarch64__)
   const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
@@ -211,21 +220,35 @@ ALWAYS_INLINE Ints rounded(Floats value) {
 
 // e^x within 3 ULP for x up to 88 (709 in double). Exactly 0 from a little under the smallest normal number down
 // to -inf, and NaN for NaN. With x = n ln 2 + r, it is 2^n times the Taylor series of e^r, |r| <= ln 2 / 2.
-template <class V>
-ALWAYS_INLINE V exponential(V x) {
+template <class V, int Count>
+ALWAYS_INLINE void exponentiate(V (&x)[Count]) {
   using T = Scalar<V>;
   constexpr bool kSingle = sizeof(T) == 4;
   constexpr int kFractionBits = kSingle ? 23 : 52, kBias = kSingle ? 127 : 1023, kDegree = kSingle ? 6 : 12;
   constexpr T kShift = T(3) * (Index{1} << (kFractionBits - 1)) + kBias;
   constexpr T kLn2High = 0.693359375, kLn2Low = -2.1219444005469058277e-4;  // n times the first is exact
-  x = larger(splat(T(-kBias * 0.6931471805599453)), x);
-  const V shifted = x * T(1.4426950408889634) + kShift, n = shifted - kShift;
-  const V r = (x - n * kLn2High) - n * kLn2Low;
+  V shifted[Count], series[Count];
   double coefficient = 1;
   UNROLL for (int power = 2; power <= kDegree; ++power) coefficient /= power;
-  V series = splat(T(coefficient));
-  UNROLL for (int power = kDegree; power > 0; --power) series = series * r + T(coefficient *= power);
-  return series * (V)((Mask<V>)shifted << kFractionBits);
+  UNROLL for (int k = 0; k < Count; ++k) {
+    x[k] = larger(splat(T(-kBias * 0.6931471805599453)), x[k]);
+    shifted[k] = x[k] * T(1.4426950408889634) + kShift;
+    const V n = shifted[k] - kShift;
+    x[k] = (x[k] - n * kLn2High) - n * kLn2Low;
+    series[k] = splat(T(coefficient));
+  }
+  UNROLL for (int power = kDegree; power > 0; --power) {
+    coefficient *= power;
+    UNROLL for (int k = 0; k < Count; ++k) series[k] = series[k] * x[k] + T(coefficient), pin(series[k]);
+  }
+  UNROLL for (int k = 0; k < Count; ++k) x[k] = series[k] * (V)((Mask<V>)shifted[k] << kFractionBits);
+}
+
+template <class V>
+ALWAYS_INLINE V exponential(V x) {
+  V one[] = {x};
+  exponentiate(one);
+  return one[0];
 }
 
 // Subnormal numbers are many times slower on some processors. Treats them as 0 while it lives.

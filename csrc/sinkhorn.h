@@ -45,19 +45,21 @@ void log_column_sums(Array<const T> scores, Array<const T> peaks, Array<T> out, 
   }
 }
 
-// A round in one pass over the matrix: each row is exponentiated, scaled and added to the column sums while it is in
-// cache. scale_row(part, i, row) writes row i's exponentials to `row` and returns the factor that scales them.
+// A round in one pass over the matrix: each row is exponentiated, as by RowSoftmax, then scaled and added to the column
+// sums while it is in cache. scale_row(part, i, row) returns the row's factor.
 template <class T, class Mass, class ScaleRow>
-void sum_scaled_rows(Index rows, Index columns, int part_count, Mass* masses, ScaleRow scale_row) {
+ALWAYS_INLINE void sum_scaled_rows(Array<const T> matrix, const T* offsets, int part_count, Mass* masses,
+                                   ScaleRow scale_row, const T* shifts = nullptr, T scale = 1) {
+  const Index columns = matrix.columns;
   std::vector<Scratch<double>> parts(part_count);
-  in_parallel(rows, part_count, [&](int part, Index begin, Index end) {
-    Scratch<T> row = padded<T>(columns, 0);
+  in_parallel(matrix.rows, part_count, [&](int part, Index begin, Index end) {
     ColumnSums<T> sums(columns);
-    for (Index i = begin; i < end; ++i) {
-      const T factor = scale_row(part, i, row.data());
-      for (Index at = 0; at < columns; at += kLanes<T>) sums.add(at, load(&row[at]) * factor);
+    const auto add_row = [&](Index i, const typename RowSoftmax<T>::Row& row) {
+      const T factor = scale_row(part, i, row);
+      for (Index at = 0; at < columns; at += kLanes<T>) sums.add(at, load(row.exponentials + at) * factor);
       sums.end_row();
-    }
+    };
+    RowSoftmax<T>{columns}(matrix, begin, end, offsets, add_row, shifts, scale);
     parts[part] = sums.finish();
   });
   add_parts(parts, masses, columns);
@@ -74,24 +76,37 @@ bool sweep(Array<const T> scores, Array<const T> potentials, Array<const T> prev
   const Scratch<T> old_offsets = padded_copy(previous.data, columns, -kInfinity<T>);
   std::atomic<bool> moved = false;
   const int parts = threads_for(scores.rows * columns, threads);
-  sum_scaled_rows<T>(scores.rows, columns, parts, masses.data, [&](int, Index i, T* row) {
-    const auto [peak, sum] = exponentiate_row(scores.row(i), columns, offsets.data(), row);
-    const T share = 1 / sum;
+  sum_scaled_rows(scores, offsets.data(), parts, masses.data, [&](int, Index i, const auto& row) {
+    const T share = 1 / row.sum;
     // One entry settles the question, so only the last round pays for the old plan.
     if (tolerance <= 1 && !moved.load(std::memory_order_relaxed)) {
       const T old_share = 1 / sums[i];
       Vector<T> change{};
       for_each_vector(scores.row(i), columns, T(0), [&](Index at, Vector<T> value) {
         const Vector<T> old = exponential(value + load(&old_offsets[at]) - peaks[i]) * old_share;
-        change = larger(change, magnitude(load(row + at) * share - old));
+        change = larger(change, magnitude(load(row.exponentials + at) * share - old));
       });
       if (largest_of(change) >= tolerance) moved = true;
     }
-    peaks[i] = peak;
-    sums[i] = sum;
+    peaks[i] = row.peak;
+    sums[i] = row.sum;
     return share;
   });
   return moved;
+}
+
+// Adds up `parts` [any, K] into `masses`. If `goes_on`, also keeps the potentials in `previous` and moves them so that
+// the columns meet their targets, as far as +-bound allows.
+void rescale(Array<const float> parts, Array<const float> log_targets, Array<const float> bound, Array<float> potentials,
+             Array<float> previous, Array<float> masses, float least_mass, bool goes_on) {
+  for (Index j = 0; j < parts.columns; ++j) {
+    masses[j] = 0;
+    for (Index part = 0; part < parts.rows; ++part) masses[j] += parts.row(part)[j];
+    if (!goes_on) continue;
+    previous[j] = potentials[j];
+    const float step = log_targets[j] - std::log(std::max(masses[j], least_mass));
+    potentials[j] = std::clamp(potentials[j] + step, -bound[0], bound[0]);
+  }
 }
 
 }  // namespace

@@ -5,40 +5,78 @@
 
 namespace {
 
+// Exponentiates rows four at a time: one row alone is a chain of dependent steps that leaves most units idle.
 template <class T>
-struct RowSoftmax {
-  T peak;  // the row's largest logit
-  T sum;   // of exp(logit - peak)
+class RowSoftmax {
+ public:
+  struct Row {
+    const T* exponentials;  // exp(logit - peak), in whole vectors that end in zeros
+    T peak, sum;
+  };
+
+  explicit RowSoftmax(Index length) : length_(length), stride_(round_up(length, kLanes<T>)), out_(kRows * stride_) {}
+
+  // Calls visit(i, row) for rows [begin, end) of logits = (matrix - shifts) scale + offsets.
+  // `offsets` is whole vectors that end in -inf. `shifts` has one entry a row, or is null.
+  template <class Visit>
+  ALWAYS_INLINE void operator()(Array<const T> matrix, Index begin, Index end, const T* offsets, Visit visit,
+                                const T* shifts = nullptr, T scale = 1) {
+    const Index length = length_, stride = stride_;
+    T* const out = out_.data();
+    for (Index first = begin; first < end; first += kRows) {
+      const T* in[kRows];
+      T shift[kRows];
+      Vector<T> peaks[kRows], sums[kRows], values[kRows];
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const Index i = std::min(first + r, end - 1);
+        in[r] = matrix.row(i);
+        shift[r] = shifts ? shifts[i] : 0;
+        peaks[r] = splat(std::numeric_limits<T>::lowest());
+        sums[r] = Vector<T>{};
+      }
+      const auto add_logits = [&](int r, Index at, Vector<T> value) {
+        value = (value - shift[r]) * scale + load(offsets + at);
+        store(out + r * stride + at, value);
+        peaks[r] = larger(peaks[r], value);
+      };
+      Index at = 0;
+      for (; at + kLanes<T> <= length; at += kLanes<T>)
+        UNROLL for (int r = 0; r < kRows; ++r) add_logits(r, at, load(in[r] + at));
+      if (at < length) UNROLL for (int r = 0; r < kRows; ++r) add_logits(r, at, load_first(in[r] + at, length - at, shift[r]));
+
+      Row rows[kRows];
+      UNROLL for (int r = 0; r < kRows; ++r) rows[r].peak = largest_of(peaks[r]);
+      for (at = 0; at < length; at += kLanes<T>) {
+        UNROLL for (int r = 0; r < kRows; ++r) values[r] = load(out + r * stride + at) - rows[r].peak;
+        exponentiate(values);
+        UNROLL for (int r = 0; r < kRows; ++r) store(out + r * stride + at, values[r]), sums[r] += values[r];
+      }
+      UNROLL for (int r = 0; r < kRows; ++r) rows[r].exponentials = out + r * stride, rows[r].sum = sum_of(sums[r]);
+      for (Index r = 0; r < std::min<Index>(kRows, end - first); ++r) visit(first + r, rows[r]);
+    }
+  }
+
+ private:
+  static constexpr int kRows = 4;
+  const Index length_, stride_;
+  Scratch<T> out_;
 };
 
-// Writes exp(logit - peak) to `out`, where logit = (row - shift) scale + offsets.
-// `offsets` and `out` are whole vectors, and the offsets end in -inf.
-template <class T>
-ALWAYS_INLINE RowSoftmax<T> exponentiate_row(const T* row, Index length, const T* offsets, T* out, T shift = 0,
-                                             T scale = 1) {
-  Vector<T> peaks = splat(std::numeric_limits<T>::lowest()), sums{};
-  for_each_vector(row, length, shift, [&](Index at, Vector<T> value) {
-    value = (value - shift) * scale + load(offsets + at);
-    store(out + at, value);
-    peaks = larger(peaks, value);
-  });
-  const T peak = largest_of(peaks);
-  for (Index at = 0; at < length; at += kLanes<T>) {
-    const Vector<T> value = exponential(load(out + at) - peak);
-    store(out + at, value);
-    sums += value;
-  }
-  return {peak, sum_of(sums)};
-}
-
-// The first position of the peak, given exponentiate_row's output, in which it is 1.
-ALWAYS_INLINE int32_t first_peak(const float* exponentials, Index length) {
+// The first position at which `row`, of whole vectors, reaches `peak`.
+ALWAYS_INLINE int32_t first_reaching(const float* row, Index length, float peak) {
   Ints first = splat(static_cast<int32_t>(length - 1));
   for (Index at = 0; at < length; at += kLanes<float>) {
     const Ints positions = lane_numbers<float>() + static_cast<int32_t>(at);
-    first = smaller(first, load(exponentials + at) >= 1.0f ? positions : first);
+    first = smaller(first, load(row + at) >= peak ? positions : splat(std::numeric_limits<int32_t>::max()));
   }
   return smallest_of(first);
+}
+
+// Writes a row's softmax, if `out` is not null, and returns its argmax.
+ALWAYS_INLINE int32_t finish_softmax(const RowSoftmax<float>::Row& row, Index length, float* out) {
+  const float share = 1 / row.sum;
+  if (out) std::transform(row.exponentials, row.exponentials + length, out, [&](float entry) { return entry * share; });
+  return first_reaching(row.exponentials, length, 1);
 }
 
 }  // namespace

@@ -61,15 +61,15 @@ void statistics(std::vector<Array<const Operand>> features, Array<const float> s
   const Scratch<float> limits = padded_copy(floors.data, classes, kInfinity<float>);
 
   // Finds the labels and the entries of one group of rows.
-  const auto collect = [&](Index group, std::vector<Entry>& entries, Scratch<float>& row, Scratch<double>& count) {
+  const auto collect = [&](Index group, std::vector<Entry>& entries, RowSoftmax<float>& softmax, Scratch<double>& count) {
     entries.clear();
-    for (int32_t i = group * kGroupRows; i < std::min(rows, (group + 1) * kGroupRows); ++i) {
-      const float* score = scores.row(i);
-      const float sum = exponentiate_row(score, classes, offsets.data(), row.data()).sum;
+    const Index begin = group * kGroupRows, end = std::min(rows, begin + kGroupRows);
+    softmax(scores, begin, end, offsets.data(), [&](int32_t i, const auto& plan) {
+      const float *score = scores.row(i), *row = plan.exponentials;
       const size_t first = entries.size();
       int32_t label = -1;
       float kept = 0;
-      const auto counts_at = [&](Index at) { return load(&row[at]) >= load(&limits[at]) * sum; };
+      const auto counts_at = [&](Index at) { return load(row + at) >= load(&limits[at]) * plan.sum; };
       for_each_true<float>(classes, counts_at, [&](int32_t j) {
         entries.push_back({j, i, row[j]});
         kept += row[j];
@@ -79,11 +79,11 @@ void statistics(std::vector<Array<const Operand>> features, Array<const float> s
       labels[i] = label;
       const int32_t home = entries.size() == first + 1 ? label : -1;
       if (home >= 0) entries.pop_back();
-      if (home == settled[i]) continue;
+      if (home == settled[i]) return;
       if (settled[i] >= 0) entries.push_back({classes + settled[i], i, -1});
       if (home >= 0) entries.push_back({classes + home, i, 1});
       settled[i] = home;
-    }
+    });
   };
 
   // Threads own columns of the sums, not rows of the plan, so that nothing of size K x D is held a thread.
@@ -109,9 +109,9 @@ void statistics(std::vector<Array<const Operand>> features, Array<const float> s
     const Index count = std::min(batch, groups - first);
     in_parallel(count, std::min<Index>(count, threads), [&](int part, Index begin, Index end) {
       std::vector<Entry> entries;
-      Scratch<float> row = padded(classes, 0.0f);
+      RowSoftmax<float> softmax(classes);
       for (Index group = begin; group < end; ++group) {
-        collect(first + group, entries, row, part_counts[part]);
+        collect(first + group, entries, softmax, part_counts[part]);
         sort_entries(entries, 2 * classes, sorted[group]);
       }
     });

@@ -5,13 +5,16 @@ exp(logit - tile's maximum), and the second scales the tiles to their share of t
 In between, the exponentials are 16-bit fixed point: scores are sums, so only their absolute error counts.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .blocks import LOWEST, load_potentials, load_tile, model_features, multiply_add, store_tile, tile_rows
-from .tiles import E_STEP, cdiv, narrowest
+from .tiles import CLASS_STEP, E_STEP, cdiv, narrowest
 
 INT16_ONE = tl.constexpr(32767)
 FUSED_ELEMENTS = 1024  # in a tile of the second kernel
@@ -24,6 +27,8 @@ def _gaussian_tiles(
     slopes: tl.tensor,  # [V, K, padded_width], each row over its scale
     scales: tl.tensor,  # [V, K]
     intercepts: tl.tensor,  # [V, K]
+    penalties: tl.tensor | None,  # [V, K], at each row's label
+    labels: tl.tensor,
     exponentials: tl.tensor,  # [V, N, stride]
     summaries: tl.tensor,  # [V, tiles, 3, N]: each tile's maximum, sum and argmax
     rows: int,
@@ -51,6 +56,9 @@ def _gaussian_tiles(
 
     logits = product * tl.load(scales + mixture_class)[None, :]
     logits += load_potentials(intercepts + model * classes, column, classes)
+    if penalties is not None:
+        label = tl.load(labels + tl.minimum(row, rows - 1))[:, None]
+        logits -= tl.where(label == column[None, :], tl.load(penalties + model * classes + label), 0)
     peak = tl.max(logits, 1)
     exponential = tl.exp(logits - peak[:, None])
     vote = tl.min(tl.where(logits == peak[:, None], column[None, :], classes), 1)
@@ -84,12 +92,16 @@ def _merge_tiles(summary: tl.tensor, row: tl.tensor, rows: int, tiles: tl.tensor
     return vote.to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["visual_models", "semantic_models"])
+@triton.jit(do_not_specialize=["visual_models", "semantic_models", "bonus_count"])
 def _fuse(
     exponentials: tl.tensor,
     summaries: tl.tensor,
     semantic: tl.tensor,  # [U, N, stride]
     weights: tl.tensor,
+    factors: tl.tensor | None,  # [U, stride]
+    totals: tl.tensor | None,  # [U, N], the rows' sums under those factors
+    bonus_classes: tl.tensor | None,  # [N, bonus_count]
+    bonuses: tl.tensor | None,
     scores: tl.tensor,  # [N, stride]
     row_potentials: tl.tensor,  # [N], minus each row's largest score
     votes: tl.tensor,  # [V, N]
@@ -99,6 +111,7 @@ def _fuse(
     stride: int,
     visual_models: int,
     semantic_models: int,
+    bonus_count: int,
     ROWS: tl.constexpr,
     CLASSES: tl.constexpr,
 ) -> None:
@@ -123,41 +136,71 @@ def _fuse(
                 store_tile(visual + v * long_rows * stride, row, column, rows, stride, posterior)
         for u in range(semantic_models):
             posterior = load_tile(semantic + u * long_rows * stride, row, column, rows, stride)
+            if factors is not None:
+                total = tl.load(totals + u * long_rows + row[:, None], row[:, None] < rows, 1)
+                posterior *= tl.load(factors + u * stride + column[None, :], column[None, :] < stride, 0)
+                posterior *= 1 / tl.maximum(total, 1e-30)
             fused += posterior * tl.load(weights + visual_models + u)
+        if bonuses is not None:
+            for j in range(bonus_count):
+                at, inside = row[:, None] * bonus_count + j, row[:, None] < rows
+                here = tl.load(bonus_classes + at, inside, 0) == column[None, :]
+                fused += tl.where(here, tl.load(bonuses + at, inside, 0), 0)
         store_tile(scores, row, column, rows, stride, fused)
         peaks = tl.maximum(peaks, fused)
     tl.store(row_potentials + row, -tl.max(peaks, 1), row < rows)
 
 
-def score(
-    features: Tensor,
-    offsets: Tensor,
-    slopes: Tensor,
-    intercepts: Tensor,
-    weights: Tensor,
-    semantic: Tensor,
-    scores: Tensor,
-    row_potentials: Tensor,
-    votes: Tensor,
-    visual: Tensor | None,
-) -> None:
-    (models, classes, width), (rows, stride) = slopes.shape, scores.shape
-    tile = narrowest(E_STEP[features.dtype], classes)
+class Tiled(NamedTuple):
+    """The mixtures' posteriors, each tile still on its own scale."""
+
+    exponentials: Tensor
+    summaries: Tensor
+    classes: int
+    tile_classes: int
+
+
+def gaussian_tiles(
+    features: Tensor, offsets: Tensor, slopes: Tensor, intercepts: Tensor, penalties: Tensor | None, labels: Tensor
+) -> Tiled:
+    (models, classes, width), rows = slopes.shape, len(labels)
+    tile, stride = narrowest(E_STEP[features.dtype], classes), cdiv(classes, CLASS_STEP) * CLASS_STEP
     tiles = cdiv(classes, tile.columns)
     # Each class's slopes are scaled to a largest value of 1, well inside float16's range.
     scales = torch.linalg.vector_norm(slopes, torch.inf, dim=2, keepdim=True).clamp_(min=1e-30)
     operands = torch.div(slopes, scales, out=features.new_empty(slopes.shape))
     storage = torch.int16 if features.dtype == torch.float16 else torch.float32
-    exponentials = scores.new_empty((models, rows, stride), dtype=storage)
-    summaries = scores.new_empty(models, tiles, 3, rows)
+    exponentials = slopes.new_empty((models, rows, stride), dtype=storage)
+    summaries = slopes.new_empty(models, tiles, 3, rows)
+    penalties = None if penalties is None else penalties.contiguous()
     _gaussian_tiles[cdiv(rows, tile.rows) * tiles, models](
-        *(features, offsets, operands, scales, intercepts.contiguous(), exponentials, summaries),
+        *(features, offsets, operands, scales, intercepts.contiguous(), penalties, labels, exponentials, summaries),
         *(rows, classes, stride, width, tile.rows, tile.columns, tile.depth),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    fused_rows = FUSED_ELEMENTS // tile.columns
-    _fuse[cdiv(rows, fused_rows),](
-        *(exponentials, summaries, semantic, weights, scores, row_potentials, votes, visual),
-        *(rows, classes, stride, models, len(semantic), fused_rows, tile.columns),
+    return Tiled(exponentials, summaries, classes, tile.columns)
+
+
+def fuse(
+    tiled: Tiled,
+    semantic: Tensor,
+    weights: Tensor,
+    factors: Tensor | None,
+    bonus_classes: Tensor | None,
+    bonuses: Tensor | None,
+    scores: Tensor,
+    row_potentials: Tensor,
+    votes: Tensor,
+    visual: Tensor | None,
+) -> None:
+    (models, rows, stride), strip_rows = tiled.exponentials.shape, FUSED_ELEMENTS // tiled.tile_classes
+    totals = None
+    if factors is not None:
+        factors = pad(factors, (0, stride - tiled.classes))
+        totals = torch.stack([posterior @ factor for posterior, factor in zip(semantic, factors, strict=True)])
+    _fuse[cdiv(rows, strip_rows),](
+        *(tiled.exponentials, tiled.summaries, semantic, weights, factors, totals, bonus_classes, bonuses),
+        *(scores, row_potentials, votes, visual, rows, tiled.classes, stride, models, len(semantic)),
+        *(0 if bonuses is None else bonuses.shape[1], strip_rows, tiled.tile_classes),
     )

@@ -108,6 +108,7 @@ def _sweep(
 def _rescale(
     parts: tl.tensor,
     log_targets: tl.tensor,
+    bound: tl.tensor,
     g: tl.tensor,
     old_g: tl.tensor,
     masses: tl.tensor,
@@ -133,7 +134,7 @@ def _rescale(
         if (tl.load(active + number + 1) != 0) & (number + 1 < limit):
             step = tl.load(log_targets + column, inside, other=0) - tl.log(tl.maximum(mass, least_mass))
             tl.store(old_g + column, potential, inside)
-            tl.store(g + column, potential + step, inside)
+            tl.store(g + column, tl.clamp(potential + step, -tl.load(bound), tl.load(bound)), inside)
 
 
 def log_column_sums(scores: Tensor, f: Tensor, columns: int) -> Tensor:
@@ -172,6 +173,7 @@ class Sweep:
 def rescale(
     parts: Tensor,
     log_targets: Tensor,
+    bound: Tensor,
     g: Tensor,
     old_g: Tensor,
     masses: Tensor,
@@ -181,6 +183,6 @@ def rescale(
 ) -> None:
     """End round `number` of len(active) - 1: add `parts` up into `masses` and, if another round follows, move g."""
     _rescale[cdiv(len(g), RESCALE_COLUMNS),](
-        *(parts, log_targets, g, old_g, masses, active, number, len(active) - 1, *parts.shape, least_mass),
+        *(parts, log_targets, bound, g, old_g, masses, active, number, len(active) - 1, *parts.shape, least_mass),
         *(RESCALE_PARTS, RESCALE_COLUMNS),
     )

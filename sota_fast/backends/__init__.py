@@ -1,16 +1,36 @@
-"""The back ends, and the choice between them. `block.py` is the protocol that they share."""
+"""The back ends, the protocol that they share, and the choice between them."""
 
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Literal, cast
+from typing import Literal, Protocol, cast
 
 import torch
+from torch import Tensor
 
 from sota_fast.backends.block import Block
+from sota_fast.backends.transport import Answers, Problems
 from sota_fast.errors import InputError
 from sota_fast.options import BACKEND_NAMES
 
 BackendName = Literal["reference", "cpu", "triton"]
+
+
+class Backend(Protocol):
+    """A module of this package. Its tensors are float32 or float64, and lie on its device."""
+
+    block_type: type[Block]
+
+    def solve_transport(self, problems: Problems) -> Answers: ...
+
+    def assign(self, cost: Tensor) -> Tensor:
+        """Each row's column [N] in the cheapest matching under cost [N, N]. Entries that are not finite count as 0."""
+
+    def log_densities(self, x: Tensor, centre: Tensor, precisions: Tensor, offsets: Tensor, bias: Tensor) -> Tensor:
+        """bias - sum_d precisions_d (x_nd - centre_d - offsets_kd)^2 / 2 as [B, N, K].
+
+        x is [B, N, D], offsets [B, K, D], centre and precisions [B, D], and bias [B].
+        """
 
 
 def choose(backend: str, device: torch.device | str | None, home: torch.device) -> tuple[BackendName, torch.device]:
@@ -33,8 +53,14 @@ def choose(backend: str, device: torch.device | str | None, home: torch.device) 
     return cast(BackendName, backend), place
 
 
-def block_type(backend: BackendName) -> type[Block]:
-    return getattr(import_module(f"{__name__}.{backend}"), f"{backend.capitalize()}Block")
+@cache
+def load(backend: BackendName) -> Backend:
+    return cast(Backend, import_module(f"{__name__}.{backend}"))
+
+
+@cache
+def _installed(module: str) -> bool:
+    return find_spec(module) is not None
 
 
 def _usable_device(device: torch.device | str) -> torch.device:
@@ -45,7 +71,7 @@ def _usable_device(device: torch.device | str) -> torch.device:
 
 
 def _interpreting() -> bool:
-    return find_spec("triton") is not None and import_module("triton").knobs.runtime.interpret
+    return _installed("triton") and import_module("triton").knobs.runtime.interpret
 
 
 def _obstacle(backend: str, device: torch.device) -> str | None:
@@ -53,10 +79,10 @@ def _obstacle(backend: str, device: torch.device) -> str | None:
     if backend == "cpu":
         if device.type != "cpu":
             return f"does not run on device {device}"
-        if find_spec(f"{__name__}._portable") is None:
+        if not _installed(f"{__name__}._portable"):
             return "is not built (pip install builds it)"
     elif backend == "triton":
-        if find_spec("triton") is None:
+        if not _installed("triton"):
             return "needs the triton package"
         nvidia = device.type == "cuda" and torch.version.hip is None
         if not (nvidia and torch.cuda.get_device_capability(device) >= (8, 0)) and not _interpreting():

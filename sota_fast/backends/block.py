@@ -7,7 +7,7 @@ of each model is padded with zeros to the common width W = `padded_width(widths)
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -44,6 +44,23 @@ class Layout:
     keep_visual: bool  # keep each mixture's posterior, for `overlaps`
 
 
+class Scoring(NamedTuple):
+    """The parameters of `Block.score` that all rows share."""
+
+    slopes: Tensor  # [V, K, W]
+    intercepts: Tensor  # [V, K]
+    weights: Tensor  # [V + U]
+    factors: Tensor | None = None  # [U, K], at most 1: each Y_u is multiplied by them and its rows rescaled to 1
+    penalties: Tensor | None = None  # [V, K], taken from a mixture's logit at the row's present label
+
+
+class Bonuses(NamedTuple):
+    """Amounts that are added to a few of each row's scores."""
+
+    classes: Tensor  # [N, J] int32; may repeat
+    amounts: Tensor  # [N, J], not negative
+
+
 class Block(ABC):
     """Rows `span` of the inputs. Subclasses supply the steps; what is not worth fusing is written here once."""
 
@@ -78,10 +95,10 @@ class Block(ABC):
     def allocate_features(self) -> list[Tensor]: ...
 
     @abstractmethod
-    def score(self, slopes: Tensor, intercepts: Tensor, weights: Tensor) -> None:
+    def score(self, scoring: Scoring, bonuses: Bonuses | None = None) -> None:
         """scores = sum_v weights[v] P_v + sum_u weights[V + u] Y_u, with P_v = softmax(X_v slopes[v]' + intercepts[v]).
 
-        Also sets the first V rows of `votes`. slopes is [V, K, W], intercepts [V, K] and weights [V + U].
+        Also sets the first V rows of `votes`.
         """
 
     @abstractmethod
@@ -112,6 +129,15 @@ class Block(ABC):
     def top_rows(self, count: int) -> tuple[Tensor, Tensor]:
         """Values and row numbers [any, K], among which are each class's `count` largest of sum_u Y_u."""
         return self.semantic[..., : self.layout.classes].sum(0).topk(min(count, self.rows), dim=0)
+
+    @staticmethod
+    def nearest(points: Tensor, count: int) -> Tensor:
+        """Within each group of points [groups, N, D], each point's `count` largest dot products, as [groups, N, count]."""
+        return (points @ points.mT).topk(count).indices
+
+    def favourites(self) -> Tensor:
+        """The argmax [N] of the scores, before any column is scaled."""
+        return self.scores[:, : self.layout.classes].max(1).indices
 
     def unit_rows(self, model: int, rows: Tensor | slice) -> Tensor:
         return self.features[model][: self.rows, : self.layout.widths[model]][rows].to(self.layout.dtype) / self.unit

@@ -1,14 +1,16 @@
 """The back end on the C++ kernels of csrc/."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sota_fast.backends import native
-from sota_fast.backends.block import TIE, Block, Layout, Matrix
-from sota_fast.backends.columns import Columns
+from sota_fast.backends.block import TIE, Block, Bonuses, Layout, Matrix, Scoring
+from sota_fast.backends.columns import LEAST_MASS, Columns
+from sota_fast.backends.transport import Answers, Problems
 from sota_fast.tensors import UNIT_SLACK, round_up
 
 # The M-step drops entries of the plan under this share of their column's mean. That is also the most that a row or
@@ -17,12 +19,33 @@ NEGLIGIBLE = 1e-3
 LEAST_ENTRY = 1e-12
 
 
+def _array(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.contiguous().numpy()
+
+
+class CpuColumns(Columns):
+    """Holds NumPy views, as a round on a small problem takes less time than making them would."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.kernel = native.kernels().rescale
+        self.arrays = [x.numpy() for x in (self.log_targets, self.bound, self.potentials, self.previous, self.masses)]
+
+    def update(self, parts: Tensor, goes_on: bool) -> None:
+        self.kernel(parts.numpy(), *self.arrays, LEAST_MASS, goes_on)
+
+
 class CpuBlock(Block):
+    columns_type = CpuColumns
+
     def __init__(self, features: Sequence[Matrix], logits: Sequence[Matrix], span: slice, layout: Layout) -> None:
         self.kernels, self.threads = native.kernels(), torch.get_num_threads()
         super().__init__(features, logits, span, layout)
         self.packed, self.score_array = [x.numpy() for x in self.features], self.scores.numpy()
         self.peaks, self.row_sums = np.empty((2, self.rows), np.float32)  # the rows' scaling
+        self.best_classes = np.empty(self.rows, np.int32)
+        self.masses = self.empty(1, layout.classes)
+        self.round_outputs = self.peaks, self.row_sums, self.masses.numpy()
         self.settled = np.full(self.rows, -1, np.int32)
         self.settled_sums = np.zeros((len(features), layout.classes, self.squares.shape[1]))
 
@@ -42,38 +65,44 @@ class CpuBlock(Block):
 
     def load_features(self, model: int, rows: slice, values: Tensor) -> bool:
         packed, squares = self.features[model][rows].numpy(), self.squares[model].numpy()
-        return self.kernels.pack_features(values.contiguous().numpy(), packed, squares, UNIT_SLACK, self.threads)
+        return self.kernels.pack_features(_array(values), packed, squares, UNIT_SLACK, self.threads)
 
     def load_logits(self, model: int, rows: slice, values: Tensor) -> bool:
         posteriors, votes = self.semantic[model, rows].numpy(), self.votes[len(self.features) + model, rows].numpy()
-        return self.kernels.softmax_rows(values.contiguous().numpy(), posteriors, votes, self.threads)
+        return self.kernels.softmax_rows(_array(values), posteriors, votes, self.threads)
 
     def top_rows(self, count: int) -> tuple[Tensor, Tensor]:
-        values = np.full((self.threads, count, self.layout.classes), -1, np.float32)
-        rows = np.zeros(values.shape, np.int64)
-        self.kernels.top_rows(self.semantic.numpy(), values, rows)
-        return torch.from_numpy(values).flatten(0, 1), torch.from_numpy(rows).flatten(0, 1)
+        return _top_of_columns(self.semantic, count)
 
-    def score(self, slopes: Tensor, intercepts: Tensor, weights: Tensor) -> None:
-        parameters = [x.contiguous().numpy() for x in (slopes, intercepts, weights, self.semantic)]
+    @staticmethod
+    def nearest(points: Tensor, count: int) -> Tensor:
+        products, found = torch.from_numpy(np.empty((points.shape[1],) * 2, np.float32)), []
+        for group in points:
+            values, rows = _top_of_columns(torch.mm(group, group.T, out=products), count)
+            found.append(rows.gather(0, values.topk(count, dim=0).indices).T)
+        return torch.stack(found)
+
+    def favourites(self) -> Tensor:
+        return torch.from_numpy(self.best_classes)
+
+    def score(self, scoring: Scoring, bonuses: Bonuses | None = None) -> None:
+        inputs = map(_array, (*scoring, *(bonuses or (None, None)), self.labels, self.semantic))
+        outputs = self.score_array, self.peaks, self.best_classes, self.votes.numpy()
         visual = self.visual.numpy() if self.layout.keep_visual else None
-        self.kernels.score(
-            self.packed, *parameters, self.score_array, self.peaks, self.votes.numpy(), visual, self.threads
-        )
+        self.kernels.score(self.packed, *inputs, *outputs, visual, self.threads)
+        self.row_sums[:] = 1
 
     def log_column_sums(self) -> Tensor:
-        self.row_sums[:] = 1
         log_sums = np.empty(self.layout.classes, np.float32)
         self.kernels.log_column_sums(self.score_array, self.peaks, log_sums, self.threads)
         return torch.from_numpy(log_sums)
 
     def sweep(self, columns: Columns) -> Tensor:
-        masses = np.empty((1, self.layout.classes), np.float32)
-        potentials = columns.potentials.numpy(), columns.previous.numpy()
+        assert isinstance(columns, CpuColumns)
         columns.moved |= self.kernels.sweep(
-            self.score_array, *potentials, self.peaks, self.row_sums, masses, columns.tolerance, self.threads
+            self.score_array, *columns.arrays[2:4], *self.round_outputs, columns.tolerance, self.threads
         )
-        return torch.from_numpy(masses)
+        return self.masses
 
     def statistics(self, columns: Columns) -> tuple[Tensor, Tensor]:
         masses = columns.masses.numpy()
@@ -84,3 +113,30 @@ class CpuBlock(Block):
         outputs = self.labels.numpy(), counts.numpy(), sums.numpy()
         self.kernels.statistics(self.packed, *plan, self.settled, self.settled_sums, *outputs, self.threads)
         return counts, sums
+
+
+block_type = CpuBlock
+
+
+def _top_of_columns(matrices: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Values and row numbers [threads x count, K], among which are each column's largest in the sum of `matrices`."""
+    values = np.full((torch.get_num_threads(), count, matrices.shape[-1]), -np.inf, np.float32)
+    rows = np.zeros(values.shape, np.int64)
+    native.kernels().top_rows(matrices.numpy(), values, rows)
+    return torch.from_numpy(values).flatten(0, 1), torch.from_numpy(rows).flatten(0, 1)
+
+
+def solve_transport(problems: Problems) -> Answers:
+    cost, *vectors = map(_array, problems[:5])
+    count, rows, columns = len(cost if vectors[0] is None else vectors[0]), *cost.shape[1:]
+    outputs = [np.empty(shape, cost.dtype) for shape in ((count, rows, columns), (count, rows), (count, columns))]
+    outputs.append(np.empty((5, count)))
+    worst = native.kernels().solve_transport(cost, *vectors, *problems[5:], *outputs, torch.get_num_threads())
+    plan, f, g, summary = map(torch.from_numpy, outputs)
+    return Answers(plan, f, g, summary, worst)
+
+
+def assign(cost: Tensor) -> Tensor:
+    partners = np.empty(cost.shape[0], np.int64)
+    native.kernels().assign(_array(cost), partners)
+    return torch.from_numpy(partners)

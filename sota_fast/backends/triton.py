@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from sota_fast.backends.block import TIE, Block, Layout, Matrix
+from sota_fast.backends.block import TIE, Block, Bonuses, Layout, Matrix, Scoring
 from sota_fast.backends.columns import LEAST_MASS, Columns
 from sota_fast.kernels import score, sinkhorn, statistics, tiles
 from sota_fast.tensors import round_up
@@ -15,14 +15,14 @@ from sota_fast.tensors import round_up
 class DeviceColumns(Columns):
     """Keeps the stop rule on the device: every round is launched, and those after the last return at once."""
 
-    def __init__(self, log_sums: Tensor, log_targets: Tensor, rows: int, limit: int, tolerance: float) -> None:
-        super().__init__(log_sums, log_targets, rows, limit, tolerance)
-        self.active = torch.zeros(limit + 1, dtype=torch.int32, device=log_sums.device)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.active = torch.zeros(self.limit + 1, dtype=torch.int32, device=self.potentials.device)
         self.active[:1].fill_(1)
 
-    def rescale(self, masses: Tensor) -> bool:
-        state = self.log_targets, self.potentials, self.previous, self.masses, self.active
-        sinkhorn.rescale(masses, *state, self.round, LEAST_MASS)
+    def rescale(self, parts: Tensor) -> bool:
+        state = self.log_targets, self.bound, self.potentials, self.previous, self.masses, self.active
+        sinkhorn.rescale(parts, *state, self.round, LEAST_MASS)
         self.round += 1
         return self.round < self.limit
 
@@ -48,9 +48,10 @@ class TritonBlock(Block):
             self.packed.zero_()
         return [part.view(self.rows, -1) for part in self.packed.split([self.rows * width for width in widths])]
 
-    def score(self, slopes: Tensor, intercepts: Tensor, weights: Tensor) -> None:
+    def score(self, scoring: Scoring, bonuses: Bonuses | None = None) -> None:
+        tiled = score.gaussian_tiles(self.packed, self.offsets, *scoring[:2], scoring.penalties, self.labels)
         outputs = self.scores, self.row_potentials, self.votes, self.visual if self.layout.keep_visual else None
-        score.score(self.packed, self.offsets, slopes, intercepts, weights, self.semantic, *outputs)
+        score.fuse(tiled, self.semantic, scoring.weights, scoring.factors, *(bonuses or (None, None)), *outputs)
 
     def log_column_sums(self) -> Tensor:
         return sinkhorn.log_column_sums(self.scores, self.row_potentials, self.layout.classes)
@@ -64,3 +65,6 @@ class TritonBlock(Block):
             self.packed, self.offsets, self.scores, columns.potentials, TIE, self.squares.shape[1]
         )
         return self.sweeps.parts.sum(0), sums
+
+
+block_type = TritonBlock

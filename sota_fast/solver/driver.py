@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sota_fast.backends.block import Block
+from sota_fast.backends.block import Block, Scoring
 from sota_fast.backends.columns import Columns
 from sota_fast.solver.mixtures import Estimator, Mixtures
 from sota_fast.solver.presets import Preset
@@ -39,7 +39,7 @@ def fit(rows: Rows, estimator: Estimator, preset: Preset, eps: float, iterations
     for _ in range(iterations):
         slopes, intercepts = mixtures.linear_form(preset.temperature, layout.dtype)
         for block in rows.blocks:
-            block.score(slopes, intercepts, weights / eps)
+            block.score(Scoring(slopes, intercepts, weights / eps))
         columns = rows.balance(log_targets, preset.rounds, preset.tolerance * rows.count)
         old_labels = {block: block.labels for block in rows.blocks}
         counts, sums = rows.statistics(columns)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sota_fast.backends import choose
-from sota_fast.backends.block import Layout
+from sota_fast.backends.block import Layout, Scoring
 from sota_fast.errors import InputError
 from sota_fast.files import atomic_write
 from sota_fast.solver.inputs import Inputs
@@ -81,7 +81,7 @@ class Model:
             slopes, intercepts = mixtures.linear_form(self.temperature, layout.dtype)
             weights = torch.cat(self.weights).to(place, layout.dtype)
             for block in load_blocks(inputs, name, layout):
-                block.score(slopes, intercepts, weights / weights.sum())
+                block.score(Scoring(slopes, intercepts, weights / weights.sum()))
                 results.append(keep(block.scores[:, : inputs.classes]).to(inputs.device))
         return torch.cat(results)
 

@@ -1,12 +1,14 @@
 """All rows of a problem, as blocks, and the few reductions in which the blocks meet."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sota_fast.backends import BackendName, block_type
+from sota_fast.backends import BackendName, load
 from sota_fast.backends.block import Block, Layout
 from sota_fast.backends.columns import Columns
 from sota_fast.solver.inputs import Inputs, ZeroShot
@@ -19,7 +21,7 @@ BLOCK_ELEMENTS = 1 << 29
 def load_blocks(inputs: Inputs, backend: BackendName, layout: Layout) -> Iterator[Block]:
     logits = [y.to(layout.device) if isinstance(y, ZeroShot) else y for y in inputs.logits]
     for span in slices(0, inputs.rows, BLOCK_ELEMENTS // (inputs.classes + sum(inputs.widths))):
-        block = block_type(backend)(inputs.features, logits, span, layout)
+        block = load(backend).block_type(inputs.features, logits, span, layout)
         if not reduce(lambda a, b: a & b, block.checks):
             inputs.explain_bad_values(layout.dtype)
         yield block
@@ -45,9 +47,20 @@ class Rows:
         return values, rows.gather(0, order)
 
     def balance(self, log_targets: Tensor, rounds: int, tolerance: float) -> Columns:
-        """Sinkhorn on the blocks' scores. A round scales the columns to exp(`log_targets`), then the rows to 1."""
+        """The authors' Sinkhorn, on exp(scores - row maximum) scaled to a total of N.
+
+        A round scales the columns to exp(`log_targets`), then the rows to 1.
+        """
         log_sums = reduce(torch.logaddexp, (block.log_column_sums() for block in self.blocks))
-        columns = self.blocks[0].columns_type(log_sums, log_targets, self.count, rounds, tolerance)
+        previous = (math.log(self.count) - log_sums.exp().sum().log()).repeat(len(log_sums))
+        return self._scale(log_targets - log_sums, previous, log_targets, log_sums.new_full((), math.inf), rounds, tolerance)
+
+    def pull(self, start: Tensor, log_targets: Tensor, bound: Tensor, rounds: int, tolerance: float) -> Columns:
+        """Scale the rows to 1 under the potentials `start`, then run rounds that keep them within +-`bound`."""
+        return self._scale(start, torch.full_like(start, -math.inf), log_targets, bound, rounds + 1, tolerance)
+
+    def _scale(self, *arguments: Any) -> Columns:
+        columns = self.blocks[0].columns_type(*arguments)
         while columns.rescale(self.gather(lambda block: block.sweep(columns))):
             pass
         return columns

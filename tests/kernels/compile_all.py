@@ -6,6 +6,7 @@ Prints one JSON line a configuration.
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
@@ -17,8 +18,8 @@ from sota_fast.kernels import tiles
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from sota_fast.backends import block_type
-from sota_fast.backends.block import Layout
+from sota_fast.backends import load
+from sota_fast.backends.block import Bonuses, Layout, Scoring
 from sota_fast.solver.rows import Rows
 from tests.support import make_problem
 
@@ -82,8 +83,12 @@ def launch_solver_steps():
         problem = make_problem(35, columns - 3, (100,), ())
         for precise, keep_visual in (False, False), (False, True), (True, False), (True, True):
             layout = Layout((100,), columns - 3, torch.device("cpu"), torch.float32, precise, keep_visual)
-            block = block_type("triton")(problem.features, problem.logits, slice(0, 35), layout)
-            block.score(torch.ones(1, columns - 3, 128), torch.ones(1, columns - 3), torch.ones(2))
+            block = load("triton").block_type(problem.features, problem.logits, slice(0, 35), layout)
+            ones = torch.ones(1, columns - 3)
+            for factors, penalties, bonuses in itertools.product(
+                (None, ones), (None, ones), (None, Bonuses(torch.ones(35, 9).int(), torch.ones(35, 9)))
+            ):
+                block.score(Scoring(torch.ones(1, columns - 3, 128), ones, torch.ones(2), factors, penalties), bonuses)
             block.statistics(Rows([block]).balance(torch.ones(columns - 3), 1, 0.1))
 
 

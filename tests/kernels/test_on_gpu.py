@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import sota_fast as sf
-from sota_fast.backends import block_type
-from sota_fast.backends.block import Layout
+from sota_fast.backends import load
+from sota_fast.backends.block import Layout, Scoring
 from sota_fast.options import PRESET_NAMES
 from sota_fast.solver import api
 from sota_fast.solver.rows import Rows
@@ -57,8 +57,9 @@ def test_the_last_row_is_right_past_two_to_the_31_elements(gpu):
     results = []
     for rows in 2000, 2000 * copies:
         matrices = [Repeated(problem.features[0], rows)], [Repeated(problem.logits[0], rows)]
-        block = block_type("triton")(*matrices, slice(0, rows), layout)
-        block.score(40 * problem.features[0][None, :1024], block.empty(1, 1024).zero_(), block.empty(2).fill_(100))
+        block = load("triton").block_type(*matrices, slice(0, rows), layout)
+        slopes = 40 * problem.features[0][None, :1024]
+        block.score(Scoring(slopes, block.empty(1, 1024).zero_(), block.empty(2).fill_(100)))
         _, sums = block.statistics(Rows([block]).balance(block.empty(1024).zero_(), 2, 0.0))
         results.append((block.scores[-2000:].clone(), block.labels[-2000:].clone(), sums / rows))
     assert block.scores.numel() > 2**31

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from sota_fast.backends import block_type
-from sota_fast.backends.block import Block, Layout, padded_width
+from sota_fast.backends import load
+from sota_fast.backends.block import Block, Bonuses, Layout, Scoring, padded_width
 from sota_fast.solver.rows import Rows
 from tests.support import make_problem
 
@@ -40,7 +40,7 @@ class Twins:
         self.classes, self.device = classes, target.device
         problem = make_problem(images, classes, (37, 130), (5,))
         self.fused, self.plain = (
-            block_type(backend)(
+            load(backend).block_type(
                 problem.features,
                 problem.logits,
                 slice(0, images),
@@ -52,14 +52,20 @@ class Twins:
             ]
         )
 
-    def score(self, seed=0, weight=1.0):
+    def score(self, seed=0, weight=1.0, steered=False):
         generator = torch.Generator().manual_seed(seed)
         slopes = 3 * torch.randn(3, self.classes, padded_width((130,)), generator=generator)
         for v, width in enumerate((37, 130, 5)):
             slopes[v, :, width:] = 0
         parameters = slopes, torch.randn(3, self.classes, generator=generator), weight * torch.tensor([5, 3, 2, 6, 4.0])
-        self.fused.score(*(x.to(self.device) for x in parameters))
-        self.plain.score(*(x.double() for x in parameters))
+        bonus_classes = torch.randint(self.classes, (self.plain.rows, 4), generator=generator).int()
+        if steered:
+            parameters += torch.rand(2, self.classes, generator=generator), torch.rand(3, self.classes, generator=generator)
+        amounts = torch.rand(bonus_classes.shape, generator=generator)
+        for block in self.fused, self.plain:
+            place = block.layout.device, block.layout.dtype
+            bonuses = Bonuses(bonus_classes.to(place[0]), amounts.to(*place)) if steered else None
+            block.score(Scoring(*(x.to(*place) for x in parameters)), bonuses)
 
     def balance(self, seed=0, limit=4, tolerance=0.0):
         """Sinkhorn on the very same scores, which span the range in which float32 underflows."""
@@ -86,16 +92,36 @@ def test_loading(kernels, images, classes):
     assert classes == 1 or torch.equal(rows.cpu(), plain_rows)
 
 
-@pytest.mark.parametrize("precise", [False, True])
+@pytest.mark.parametrize(("precise", "steered"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize(("images", "classes"), SIZES[:5])
-def test_score(kernels, images, classes, precise):
+def test_score(kernels, images, classes, precise, steered):
     twins = Twins(kernels, images, classes, precise)
-    twins.score()
+    twins.score(steered=steered)
     tolerance = 3e-6 if precise else 1e-3  # of a posterior; the weights add up to 20
     close(twins.fused.visual[..., :classes], twins.plain.visual, atol=tolerance)
     close(twins.fused.scores[:, :classes], twins.plain.scores, atol=10 * tolerance)
     voted = twins.plain.visual.gather(2, twins.fused.votes[:3, :, None].long().cpu())[..., 0]
     close(voted, twins.plain.visual.amax(2), atol=2 * tolerance)
+    favoured = twins.plain.scores.gather(1, twins.fused.favourites()[:, None].long().cpu())[:, 0]
+    close(favoured, twins.plain.scores.amax(1), atol=20 * tolerance)
+
+
+def test_nearest(kernels):
+    points = torch.randn(3, 77, 13, generator=torch.Generator().manual_seed(0))
+    found = load(kernels.backend).block_type.nearest(points.to(kernels.device), 9)
+    assert torch.equal(found.cpu(), load("reference").block_type.nearest(points.double(), 9))
+
+
+def test_bounded_rounds(kernels):
+    twins = Twins(kernels, 131, 17)
+    twins.balance()
+    fused, plain = (
+        Rows([b]).pull(b.empty(17).zero_(), b.empty(17).fill_(math.log(131 / 17)), b.empty().fill_(2), 5, 0.0)
+        for b in (twins.fused, twins.plain)
+    )
+    assert plain.potentials.abs().max() == 2
+    close(fused.potentials, plain.potentials, atol=2e-4)
+    close(fused.masses, plain.masses, atol=1e-6, rtol=2e-4)
 
 
 @pytest.mark.parametrize(("images", "classes"), SIZES)
@@ -135,7 +161,7 @@ def test_statistics_follow_a_changing_plan(kernels, images, classes, precise):
 def test_a_one_hot_feature_against_the_steepest_slope_does_not_overflow(kernels):
     features = torch.cat([torch.eye(64)[:1] * 1.0004, torch.full((1, 64), 0.125)])
     layout = Layout((64,), 2, kernels.device, torch.float32, precise=False, keep_visual=False)
-    block = block_type(kernels.backend)([features], [torch.zeros(2, 2)], slice(0, 2), layout)
+    block = load(kernels.backend).block_type([features], [torch.zeros(2, 2)], slice(0, 2), layout)
     slopes = torch.nn.functional.pad(1e7 * features, (0, 64))[None]
-    block.score(*(x.to(kernels.device) for x in (slopes, torch.zeros(1, 2), torch.tensor([1.0, 0.0]))))
+    block.score(Scoring(*(x.to(kernels.device) for x in (slopes, torch.zeros(1, 2), torch.tensor([1.0, 0.0])))))
     close(block.scores[:, :2], torch.eye(2), atol=1e-6)
