@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "assignment.h"
+#include "gaussian.h"
 #include "inputs.h"
 #include "score.h"
 #include "sinkhorn.h"
@@ -65,5 +66,6 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   define("rescale", &rescale);
   define("statistics", &statistics<int16_t>, &statistics<float>);
   define("solve_transport", &solve_transport<float>, &solve_transport<double>);
+  define("log_densities", &log_densities);
   define("assign", &assign<float>, &assign<double>);
 }

@@ -95,6 +95,16 @@ class Dual {
     });
   }
 
+  // The point with the best constant added to u, which needs no pass. Also gives the factor on the plan.
+  std::pair<DualPoint, double> translated(DualPoint point) const {
+    if (balanced) return {std::move(point), 1};
+    const auto sum = [](const Doubles& values) { return std::accumulate(values.begin(), values.end(), 0.0); };
+    const double shift = std::log(sum(point.targets) / sum(point.masses)) / (row_slack() + column_slack());
+    const double on_plan = std::exp(row_slack() * shift), on_targets = std::exp(-column_slack() * shift);
+    for (Index j = 0; j < columns; ++j) point.u[j] += shift, point.masses[j] *= on_plan, point.targets[j] *= on_targets;
+    return {std::move(point), on_plan};
+  }
+
   // No plan costs more than this, so a dual above it proves that there is none.
   bool is_infeasible(const DualPoint& point) const {
     if (!may_be_infeasible_) return false;

@@ -29,9 +29,11 @@ constexpr Index kWidthStep = 64;
 template <class Operand>
 class PackedWeights {
   using W = Word<Operand>;
-  static constexpr Index kPerWord = sizeof(W) / sizeof(Operand), kLineWords = 16;
+  static constexpr Index kPerWord = sizeof(W) / sizeof(Operand);
 
  public:
+  static constexpr Index kLineWords = 16;  // in a cache line; a row has whole lines
+
   PackedWeights(Index classes, Index width)
       : words_(width / kPerWord), scales_(padded(classes, 0.0f)), panels_(scales_.size() * words_) {}
 

@@ -47,6 +47,9 @@ class RowSoftmax {
       Row rows[kRows];
       UNROLL for (int r = 0; r < kRows; ++r) rows[r].peak = largest_of(peaks[r]);
       for (at = 0; at < length; at += kLanes<T>) {
+        // The next four rows arrive from memory while these keep the arithmetic units busy.
+        const char* next = reinterpret_cast<const char*>(in[kRows - 1] + length + kRows * at);
+        UNROLL for (int line = 0; line < kRows * kVectorBytes; line += 64) __builtin_prefetch(next + line, 0, 2);
         UNROLL for (int r = 0; r < kRows; ++r) values[r] = load(out + r * stride + at) - rows[r].peak;
         exponentiate(values);
         UNROLL for (int r = 0; r < kRows; ++r) store(out + r * stride + at, values[r]), sums[r] += values[r];

@@ -2,16 +2,20 @@
 // Its twin, which says why each step is there, is sota_fast/backends/ascent.py.
 #pragma once
 
-#include <cstdlib>
-#include <cstdio>
+#include <tuple>
+
 #include "dual.h"
 
 namespace {
 
-inline double knob(const char* name, double value) { const char* s = getenv(name); return s ? atof(s) : value; }
-const double kFirstStage = knob("K_FIRST", 30), kStageRatio = knob("K_RATIO", 4), kStageError = knob("K_STAGE", 0.1);
-const double kSlow = knob("K_SLOW", 0.5), kKeep = knob("K_KEEP", 0.1), kKeepMost = knob("K_KEEPMOST", 1e-2), kShare = knob("K_SHARE", 0.1), kDamp = knob("K_DAMP", 0.3), kTrace = knob("K_TRACE", 0), kMaxStep = knob("K_STEP", 10);
+constexpr double kFirstStage = 100, kStageRatio = 4, kStageError = 0.05, kWarmError = 0.2;
+constexpr double kFirstDamping = 0.1, kLongestStep = 10, kValueRounding = 1e-14;
 constexpr int kPatience = 6;
+// A sparse Newton step costs about two rounds, so it pays unless a round removes most of the error.
+constexpr double kSlowRound = 0.3;
+// Far from the optimum a rough step does as well as an exact one. So the Hessian keeps only the entries above a share
+// of their row's largest that falls with the error, and conjugate gradients stop with some of the residual left.
+constexpr double kKeptPerError = 0.5, kMostKept = 1e-2, kLeastKept = 1e-12, kResidualLeft = 0.2;
 
 template <class T>
 class Ascent {
@@ -28,7 +32,7 @@ class Ascent {
     if (start) {
       for (Index j = 0; j < dual_.columns; ++j) point.u[j] = start[j] / eps;
       point = evaluate(point.u, 1);
-      if (point.error <= 2 * kStageError || rounds == max_rounds_) return climb(tolerance, max_rounds_);
+      if (point.error <= kWarmError || rounds == max_rounds_) return climb(tolerance, max_rounds_);
     }
     for (;; --stage) {
       if (rounds + 1 >= max_rounds_) stage = 0;  // the last round is kept for the eps that was asked for
@@ -44,9 +48,7 @@ class Ascent {
   DualPoint evaluate(Doubles u, double error) {
     ++rounds;
     has_hessian_ = newton_;
-    auto p = dual_.evaluate(std::move(u), newton_ ? std::clamp(kKeep * error, 1e-12, kKeepMost) : 1);
-    if (kTrace) printf("%ld eps %g err %g value %.9g newton %d damp %g\n", rounds, dual_.eps, p.error, p.value, newton_, damping_);
-    return p;
+    return dual_.evaluate(std::move(u), newton_ ? std::clamp(kKeptPerError * error, kLeastKept, kMostKept) : 1);
   }
 
   Status climb(double tolerance, Index max_rounds) {
@@ -65,32 +67,37 @@ class Ascent {
   }
 
   void sinkhorn_step() {
-    Doubles u = point.u;
+    DualPoint base = dual_.translated(point).first;
     for (Index j = 0; j < dual_.columns; ++j)
-      if (dual_.b[j] > 0) u[j] += std::log(point.targets[j] / point.masses[j]) / (1 + dual_.column_slack());
-    const double error = point.error;
-    point = evaluate(std::move(u), error);
-    newton_ |= point.error > kSlow * error;
+      if (dual_.b[j] > 0) base.u[j] += std::log(base.targets[j] / base.masses[j]) / (1 + dual_.column_slack());
+    point = evaluate(std::move(base.u), base.error);
+    newton_ |= point.error > kSlowRound * base.error;
   }
 
   void newton_step(double tolerance, Index max_rounds) {
+    const auto [base, growth] = dual_.translated(point);
     Doubles diagonal(dual_.columns), residual(dual_.columns);
     const double damping = std::max(damping_ * point.error, 100.0 * std::numeric_limits<T>::epsilon());
     for (Index j = 0; j < dual_.columns; ++j) {
-      const double mass = point.masses[j], target = point.targets[j];
+      const double mass = base.masses[j] / growth, target = base.targets[j] / growth;  // on the Hessian's scale
       residual[j] = target - mass;
       const double mean = target > 1.01 * mass ? residual[j] / std::log(target / mass) : mass;
       diagonal[j] = mean * (1 + damping) + dual_.column_slack() * target;
     }
-    const Doubles step = dual_.hessian.solve(diagonal, residual, std::max(kShare, 0.5 * tolerance / point.error));
+    Doubles step = dual_.hessian.solve(diagonal, residual, std::max(kResidualLeft, 0.5 * tolerance / point.error));
+    const double longest = std::max(kLongestStep, reach_);
+    double stretch = 0;
+    for (double& move : step) move = std::clamp(move, -longest, longest), stretch = std::max(stretch, std::abs(move));
+    const double slope = growth * dot(step, residual), noise = point.noise + kValueRounding * (1 + std::abs(point.value));
     for (double length = 1; rounds < max_rounds; length /= 4) {
       if (length < 0.05) return sinkhorn_step();
-      Doubles u = point.u;
+      Doubles u = base.u;
       for (Index j = 0; j < dual_.columns; ++j) u[j] += length * step[j];
       DualPoint trial = evaluate(std::move(u), point.error);
       const double gain = trial.value - point.value;
-      if (gain > point.noise || (gain > -point.noise && trial.error < point.error)) {
-        if (length == 1 && gain > 0.4 * dot(step, residual)) damping_ /= 3;
+      if (gain > noise || (gain > -noise && trial.error < point.error)) {
+        if (length == 1 && gain > 0.4 * slope) damping_ /= 3;
+        reach_ = length == 1 && gain > 0.9 * slope ? 2 * stretch : 0;  // the dual is still a straight line here
         point = std::move(trial);
         return;
       }
@@ -101,7 +108,7 @@ class Ascent {
   Dual<T>& dual_;
   const Index max_rounds_;
   bool newton_ = false, has_hessian_ = false;
-  double damping_ = kDamp;
+  double damping_ = kFirstDamping, reach_ = 0;
 };
 
 // cost [C, N, M]; `which` [B] picks each problem's cost (null: its own, or the only one). a [B, N], b [B, M] and

@@ -203,4 +203,5 @@ def fuse(
         *(tiled.exponentials, tiled.summaries, semantic, weights, factors, totals, bonus_classes, bonuses),
         *(scores, row_potentials, votes, visual, rows, tiled.classes, stride, models, len(semantic)),
         *(0 if bonuses is None else bonuses.shape[1], strip_rows, tiled.tile_classes),
+        maxnreg=96,  # left to itself, the assembler spills a few registers to fit one more block
     )

@@ -46,7 +46,7 @@ def _row_potentials(
     scores: tl.tensor,
     g: tl.tensor,
     f: tl.tensor,
-    active: tl.tensor,
+    active: tl.tensor | None,
     number: int,
     rows: int,
     columns: int,
@@ -54,23 +54,33 @@ def _row_potentials(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The first half of a round, for rows too long to hold."""
-    if tl.load(active + number) != 0:
-        row = tile_rows(tl.program_id(0), ROWS)
-        peak, total = row_softmax(scores, g, row, rows, columns, stride, COLUMNS)
-        tl.store(f + (number + 1) % 2 * rows + row, -peak - tl.log(total), row < rows)
+    """The first half of a round, for rows too long to hold. Its arguments are `_sweep`'s."""
+    if _runs(active, number):
+        row_tiles = tl.cdiv(rows, ROWS)
+        problem, row = (tl.program_id(0) // row_tiles).to(tl.int64), tile_rows(tl.program_id(0) % row_tiles, ROWS)
+        scores += problem * rows * stride
+        peak, total = row_softmax(scores, g + problem * columns, row, rows, columns, stride, COLUMNS)
+        tl.store(f + (problem * 2 + (number + 1) % 2) * rows + row, -peak - tl.log(total), row < rows)
 
 
-@triton.jit(do_not_specialize=["number"])
+@triton.jit
+def _runs(active: tl.tensor | None, number: int) -> tl.tensor:
+    return tl.load(active + number) != 0 if active is not None else number >= 0
+
+
+@triton.jit(do_not_specialize=["number", "part_count"])
 def _sweep(
-    scores: tl.tensor,
-    g: tl.tensor,
-    old_g: tl.tensor,
-    f: tl.tensor,  # [2, N]: a round reads one half and writes the other
-    parts: tl.tensor,  # [programs, K]
-    active: tl.tensor,
+    scores: tl.tensor,  # [B, N, stride]
+    g: tl.tensor,  # [B, K]
+    f: tl.tensor,  # [B, 2, N]: a round reads one half and writes the other
+    parts: tl.tensor,  # [B, part_count, K]
+    log_weights: tl.tensor | None,  # [B, N]; row i is scaled to exp(log_weights_i - slack f_i), not to 1
+    slack: tl.tensor | None,
+    old_g: tl.tensor | None,  # these three and `tolerance` are the classifier's stop rule
+    active: tl.tensor | None,
     number: int,
     tolerance: float,
+    part_count: int,
     rows: int,
     columns: int,
     stride: int,
@@ -78,30 +88,38 @@ def _sweep(
     COLUMNS: tl.constexpr,
     HOLDS_ROWS: tl.constexpr,
 ) -> None:
-    if tl.load(active + number) != 0:
+    if _runs(active, number):
+        problem = (tl.program_id(0) // part_count).to(tl.int64)
+        scores += problem * rows * stride
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        offset, old_offset = load_potentials(g, column, columns), load_potentials(old_g, column, columns)
-        old_f, new_f = f + number % 2 * rows, f + (number + 1) % 2 * rows
+        offset = load_potentials(g + problem * columns, column, columns)
+        old_f, new_f = f + (problem * 2 + number % 2) * rows, f + (problem * 2 + (number + 1) % 2) * rows
         masses = tl.zeros((ROWS, COLUMNS), scores.dtype.element_ty)
-        moved = tl.zeros((ROWS, COLUMNS), scores.dtype.element_ty)
-        for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
+        if old_g is not None:
+            old_offset, moved = load_potentials(old_g, column, columns), tl.zeros_like(masses)
+        for tile in range(tl.program_id(0) % part_count, tl.cdiv(rows, ROWS), part_count):
             row = tile_rows(tile, ROWS)
             at, inside = row[:, None], row[:, None] < rows
             score = load_tile(scores, row, column, rows, stride)
-            old_plan = tl.exp(score + old_offset + tl.load(old_f + at, inside, other=-float("inf")))
             if HOLDS_ROWS:
-                peak = tl.max(score + offset, 1, keep_dims=True)
+                peak = tl.maximum(tl.max(score + offset, 1, keep_dims=True), LOWEST)
                 plan = tl.exp(score + offset - peak)
                 total = tl.sum(plan, 1, keep_dims=True)
-                plan *= tl.where(inside, 1 / total, 0)
-                tl.store(new_f + at, -peak - tl.log(total), inside)
+                potential, factor = -peak - tl.log(total), 1 / total
+                tl.store(new_f + at, potential, inside)
             else:
-                plan = tl.exp(score + offset + tl.load(new_f + at, inside, other=-float("inf")))
+                potential, factor = tl.load(new_f + at, inside, other=0), 1
+                plan = tl.exp(score + offset + tl.minimum(potential, -LOWEST))
+            if log_weights is not None:
+                factor *= tl.exp(tl.load(log_weights + problem * rows + at, inside, 0) - tl.load(slack) * potential)
+            plan = tl.where(inside & (potential < float("inf")), plan * factor, 0)  # a row may allow no column
             masses += plan
-            moved = tl.maximum(moved, tl.abs(plan - old_plan))
+            if old_g is not None:
+                old_plan = tl.exp(score + old_offset + tl.load(old_f + at, inside, other=-float("inf")))
+                moved = tl.maximum(moved, tl.abs(plan - old_plan))
         tl.store(parts + tl.program_id(0).to(tl.int64) * columns + column, tl.sum(masses, 0), column < columns)
-        if tl.max(moved) >= tolerance:
-            tl.store(active + number + 1, 1)  # every program that writes here writes the same
+        if active is not None:
+            tl.store(active + number + 1, 1, tl.max(moved) >= tolerance)  # all that write here write the same
 
 
 @triton.jit(do_not_specialize=["number", "limit", "count"])
@@ -149,25 +167,45 @@ def log_column_sums(scores: Tensor, f: Tensor, columns: int) -> Tensor:
 
 
 class Sweep:
-    """The rounds on one matrix. `parts` keeps the column sums of the last round that ran."""
+    """The rounds on scores [B, N, stride]. `parts` keeps the column sums of the last round that ran."""
 
     def __init__(self, scores: Tensor, f: Tensor, columns: int) -> None:
-        self.scores, self.f, self.sizes = scores, f, (len(scores), columns, scores.shape[1])
-        self.holds_rows = columns <= WHOLE_ROWS[-1].columns
-        self.tile = narrowest(WHOLE_ROWS if self.holds_rows else STRIPS, columns)
-        self.row_tiles, tiles = cdiv(len(scores), self.tile.rows), cdiv(columns, self.tile.columns)
-        self.grid = row_parts(scores.device, self.row_tiles, tiles, 5), tiles
-        self.parts = scores.new_empty(self.grid[0], columns)
+        (self.count, rows, stride), self.scores, self.f = scores.shape, scores, f
+        self.holds_rows = columns <= WHOLE_ROWS[scores.dtype][-1].columns
+        tile = narrowest(WHOLE_ROWS[scores.dtype], columns) if self.holds_rows else WHOLE_ROWS[scores.dtype][2]
+        self.row_tiles, self.column_tiles = cdiv(rows, tile.rows), cdiv(columns, tile.columns)
+        self.part_count = row_parts(scores.device, self.row_tiles, self.column_tiles * self.count, 5)
+        self.parts = scores.new_empty(self.count * self.part_count, columns)
+        self.shape, self.warps = (rows, columns, stride, tile.rows, tile.columns), tile.warps
 
-    def __call__(self, g: Tensor, old_g: Tensor, active: Tensor, number: int, tolerance: float) -> Tensor:
-        shape = *self.sizes, self.tile.rows, self.tile.columns
+    def __call__(
+        self,
+        g: Tensor,
+        old_g: Tensor | None = None,
+        active: Tensor | None = None,
+        number: int = 0,
+        tolerance: float = 0.0,
+        weighting: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+    ) -> Tensor:
         if not self.holds_rows:
-            _row_potentials[self.row_tiles,](self.scores, g, self.f, active, number, *shape, num_warps=self.tile.warps)
-        _sweep[self.grid](
-            *(self.scores, g, old_g, self.f, self.parts, active, number, tolerance, *shape, self.holds_rows),
-            num_warps=self.tile.warps,
+            _row_potentials[self.count * self.row_tiles,](
+                self.scores, g, self.f, active, number, *self.shape, num_warps=self.warps
+            )
+        _sweep[self.count * self.part_count, self.column_tiles](
+            *(self.scores, g, self.f, self.parts, *weighting, old_g, active, number, tolerance, self.part_count),
+            *(*self.shape, self.holds_rows),
+            num_warps=self.warps,
         )
         return self.parts
+
+
+def weighted_sweep(scores: Tensor, offsets: Tensor, log_weights: Tensor, slack: float) -> tuple[Tensor, Tensor]:
+    """One round on a batch of stand-alone problems; see `WeightedSweep` in backends/ascent.py."""
+    count, rows, columns = scores.shape
+    sweep = Sweep(scores.contiguous(), scores.new_empty(count, 2, rows), columns)
+    # As a tensor, since Triton would round a number to float32.
+    parts = sweep(offsets.contiguous(), weighting=(log_weights.contiguous(), scores.new_full((1,), slack)))
+    return -sweep.f[:, 1], parts.view(count, -1, columns).sum(1)
 
 
 def rescale(

@@ -29,7 +29,11 @@ M_STEP = {  # here the rows are features, and the depth is images
 # For kernels that walk along rows.
 STRIPS = (Tile(16, 64, 4), Tile(64, 32, 4), Tile(256, 8, 4))
 # For the Sinkhorn round, which holds whole rows if they fit.
-WHOLE_ROWS = (*STRIPS, Tile(512, 4, 4), Tile(1024, 2, 4), Tile(2048, 1, 4), Tile(4096, 1, 8))
+WHOLE_ROWS = {
+    torch.float32: (*STRIPS, Tile(512, 4, 4), Tile(1024, 2, 4), Tile(2048, 1, 4), Tile(4096, 1, 8)),
+    torch.float64: (Tile(16, 32, 4), Tile(64, 8, 4), Tile(256, 2, 4), Tile(1024, 1, 8)),
+}
+LOG_DENSITIES = (Tile(16, 64, 4, 32, 3), Tile(64, 128, 8, 16, 3))
 
 
 def narrowest(table: tuple[Tile, ...], columns: int) -> Tile:

@@ -40,6 +40,11 @@ def kernels(request, monkeypatch):
     return make_target(request.param, monkeypatch)
 
 
+@pytest.fixture(params=["reference", *CPU_VARIANTS, TRITON])
+def every_variant(request, monkeypatch):
+    return make_target(request.param, monkeypatch)
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     if not torch.cuda.is_available():

@@ -50,3 +50,23 @@ class Target:
         exact = solve_exactly(problem.to(self.device), *arguments, **options)
         check_contract(solution.labels, solution.probabilities, exact.probabilities.cpu())
         return solution
+
+    def sinkhorn(self, cost, *arguments, **options):
+        """Its results lie on the device."""
+        return sf.sinkhorn(cost.to(self.device), *arguments, backend=self.backend, **options)
+
+
+def uniform(*shape, seed=0, dtype=torch.float64):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64).to(dtype)
+
+
+def make_transport(rows, columns, seed=0, dtype=torch.float64):
+    """Squared distances scaled to a range of 1, and two marginals of total 1."""
+    cost = torch.cdist(uniform(rows, 2, seed=seed), uniform(columns, 2, seed=seed + 1)).square()
+    a, b = 0.2 + uniform(rows, seed=seed + 2), 0.2 + uniform(columns, seed=seed + 3)
+    return (cost / cost.max()).to(dtype), (a / a.sum()).to(dtype), (b / b.sum()).to(dtype)
+
+
+def close(actual, expected, atol, rtol=0.0):
+    expected = torch.as_tensor(expected, dtype=torch.float64).detach().cpu()
+    torch.testing.assert_close(torch.as_tensor(actual).detach().cpu().double(), expected, atol=atol, rtol=rtol)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sota_fast.backends import native
+from sota_fast.backends import native, reference
 from sota_fast.backends.block import TIE, Block, Bonuses, Layout, Matrix, Scoring
 from sota_fast.backends.columns import LEAST_MASS, Columns
 from sota_fast.backends.transport import Answers, Problems
@@ -140,3 +140,11 @@ def assign(cost: Tensor) -> Tensor:
     partners = np.empty(cost.shape[0], np.int64)
     native.kernels().assign(_array(cost), partners)
     return torch.from_numpy(partners)
+
+
+def log_densities(x: Tensor, centre: Tensor, precisions: Tensor, offsets: Tensor, bias: Tensor) -> Tensor:
+    if x.dtype == torch.float64:  # the library's product is all there is to gain from
+        return reference.log_densities(x, centre, precisions, offsets, bias)
+    out = np.empty((*x.shape[:2], offsets.shape[1]), np.float32)
+    native.kernels().log_densities(*map(_array, (x, centre, precisions, offsets, bias)), out, torch.get_num_threads())
+    return torch.from_numpy(out)

@@ -1,11 +1,14 @@
 """The back end in plain PyTorch, for any device and float64. It is the twin that the kernels are tested against."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from sota_fast.backends.ascent import ascend
 from sota_fast.backends.block import TIE, Block, Bonuses, Scoring
 from sota_fast.backends.columns import Columns
+from sota_fast.backends.transport import Answers, Problems
 
 # Smaller entries are raised or dropped where that changes no sum: subnormal numbers are slow on many processors.
 LEAST_EXPONENT = -80.0
@@ -36,7 +39,9 @@ class ReferenceBlock(Block):
                 posterior = normalize(posterior * scoring.factors[u], p=1, eps=1e-30)
             self.scores.addcmul_(posterior, scoring.weights[len(self.features) + u])
         if bonuses is not None:
-            for classes, amounts in zip(bonuses.classes.T, bonuses.amounts.T, strict=True):  # a fixed order of additions
+            for classes, amounts in zip(
+                bonuses.classes.T, bonuses.amounts.T, strict=True
+            ):  # a fixed order of additions
                 self.scores.scatter_add_(1, classes[:, None].long(), amounts[:, None])
         self.last_plan = None
 
@@ -71,3 +76,47 @@ class ReferenceBlock(Block):
 
 
 block_type = ReferenceBlock
+
+
+def weighted_sweep(scores: Tensor, offsets: Tensor, log_weights: Tensor, slack: float) -> tuple[Tensor, Tensor]:
+    exponents = scores + offsets[:, None]
+    peaks = exponents.amax(2, keepdim=True).nan_to_num_()  # finite even where a row allows no column
+    kernel = exponents.sub_(peaks).exp_()
+    sums = kernel.sum(2)
+    log_sums = peaks[..., 0] + sums.log()
+    factors = ((log_weights + slack * log_sums).exp() / sums).where(sums > 0, 0)
+    return log_sums, (factors[:, None] @ kernel)[:, 0]
+
+
+def solve_transport(problems: Problems) -> Answers:
+    return ascend(problems, weighted_sweep)
+
+
+def assign(cost: Tensor) -> Tensor:
+    """Shortest augmenting paths (Jonker and Volgenant). The steps depend on each other, so they run on the host."""
+    costs = cost.cpu().double().nan_to_num(0, 0, 0).numpy()
+    size = len(costs)
+    prices, owners, partners = costs.min(0), np.full(size, -1), np.full(size, -1)
+    for start in range(size):
+        distances, came_from, closed = np.full(size, np.inf), np.full(size, start), np.zeros(size, bool)
+        row, offset = start, 0.0
+        while True:  # Dijkstra from row `start`, until it reaches a free column
+            through = costs[row] - prices + offset
+            shorter = (through < distances) & ~closed
+            distances[shorter], came_from[shorter] = through[shorter], row
+            column = np.lexsort((owners, distances, closed))[0]  # the nearest open column, and a free one if it can be
+            if owners[column] < 0:
+                break
+            closed[column], row = True, owners[column]
+            offset = distances[column] - (costs[row, column] - prices[column])
+        prices[closed] += distances[closed] - distances[column]
+        while column >= 0:  # each row on the path moves on to the column that it led to
+            row = owners[column] = came_from[column]
+            partners[row], column = column, partners[row]
+    return torch.from_numpy(partners).to(cost.device)
+
+
+def log_densities(x: Tensor, centre: Tensor, precisions: Tensor, offsets: Tensor, bias: Tensor) -> Tensor:
+    x, slopes = x - centre[:, None], offsets * precisions[:, None]
+    intercepts = bias[:, None] - (slopes * offsets).sum(2) / 2
+    return torch.baddbmm(intercepts[:, None] - x.square() @ precisions[..., None] / 2, x, slopes.mT)

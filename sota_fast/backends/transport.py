@@ -1,9 +1,12 @@
 """What the back ends take and return for a batch of B stand-alone transport problems."""
 
+import warnings
 from enum import IntEnum
 from typing import NamedTuple
 
 from torch import Tensor
+
+from sota_fast.errors import ConvergenceWarning
 
 
 class Status(IntEnum):  # as in csrc/dual.h; a larger one is worse
@@ -35,3 +38,9 @@ class Answers(NamedTuple):
     g: Tensor  # [B, M]
     summary: Tensor  # [5, B]: <plan, cost>, regularised value, marginal error, rounds, status
     worst: int  # status
+
+    def warn_unless_solved(self, tolerance: float, stacklevel: int) -> None:
+        if self.worst != Status.SOLVED:
+            cure = "raise max_iter" if self.worst == Status.UNFINISHED else "rounding allows no less, so raise tol"
+            message = f"did not converge: the marginal error is {self.summary[2].max():.3g}, above {tolerance:g}"
+            warnings.warn(f"Sinkhorn {message}; {cure} or eps", ConvergenceWarning, stacklevel=stacklevel)

@@ -1,4 +1,4 @@
-"""The back end on the Triton kernels of kernels/. Nothing here waits for the device."""
+"""The back end on the Triton kernels of kernels/. No step of a block waits for the device."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -6,9 +6,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from sota_fast.backends import choose, load, reference
+from sota_fast.backends.ascent import ascend
 from sota_fast.backends.block import TIE, Block, Bonuses, Layout, Matrix, Scoring
 from sota_fast.backends.columns import LEAST_MASS, Columns
-from sota_fast.kernels import score, sinkhorn, statistics, tiles
+from sota_fast.backends.transport import Answers, Problems
+from sota_fast.kernels import assignment, gaussian, score, sinkhorn, statistics, tiles
 from sota_fast.tensors import round_up
 
 
@@ -38,7 +41,7 @@ class TritonBlock(Block):
     def __init__(self, features: Sequence[Matrix], logits: Sequence[Matrix], span: slice, layout: Layout) -> None:
         super().__init__(features, logits, span, layout)
         self.row_potentials = self.empty(2, self.rows)
-        self.sweeps = sinkhorn.Sweep(self.scores, self.row_potentials, layout.classes)
+        self.sweeps = sinkhorn.Sweep(self.scores[None], self.row_potentials, layout.classes)
 
     def allocate_features(self) -> list[Tensor]:
         widths = [round_up(width, tiles.WIDTH_STEP) for width in self.layout.widths]
@@ -68,3 +71,19 @@ class TritonBlock(Block):
 
 
 block_type = TritonBlock
+
+
+def solve_transport(problems: Problems) -> Answers:
+    return ascend(problems, sinkhorn.weighted_sweep)
+
+
+def assign(cost: Tensor) -> Tensor:
+    if len(cost) <= assignment.MOST_POINTS:
+        return assignment.assign(cost)
+    host_backend, host = choose("auto", None, torch.device("cpu"))
+    return load(host_backend).assign(cost.to(host)).to(cost.device)
+
+
+def log_densities(x: Tensor, centre: Tensor, precisions: Tensor, offsets: Tensor, bias: Tensor) -> Tensor:
+    kernel = gaussian.log_densities if x.dtype == torch.float32 else reference.log_densities
+    return kernel(x, centre, precisions, offsets, bias)

@@ -53,7 +53,9 @@ class Rows:
         """
         log_sums = reduce(torch.logaddexp, (block.log_column_sums() for block in self.blocks))
         previous = (math.log(self.count) - log_sums.exp().sum().log()).repeat(len(log_sums))
-        return self._scale(log_targets - log_sums, previous, log_targets, log_sums.new_full((), math.inf), rounds, tolerance)
+        return self._scale(
+            log_targets - log_sums, previous, log_targets, log_sums.new_full((), math.inf), rounds, tolerance
+        )
 
     def pull(self, start: Tensor, log_targets: Tensor, bound: Tensor, rounds: int, tolerance: float) -> Columns:
         """Scale the rows to 1 under the potentials `start`, then run rounds that keep them within +-`bound`."""

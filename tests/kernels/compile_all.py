@@ -14,7 +14,7 @@ import sys
 
 import torch
 import triton
-from sota_fast.kernels import tiles
+from sota_fast.kernels import assignment, gaussian, sinkhorn, tiles
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -79,7 +79,9 @@ def compile_launches(capability):
 
 
 def launch_solver_steps():
-    for columns in sorted({tile.columns for tile in tiles.WHOLE_ROWS + tiles.E_STEP[torch.float16]} | {8192}):
+    for columns in sorted(
+        {tile.columns for tile in tiles.WHOLE_ROWS[torch.float32] + tiles.E_STEP[torch.float16]} | {8192}
+    ):
         problem = make_problem(35, columns - 3, (100,), ())
         for precise, keep_visual in (False, False), (False, True), (True, False), (True, True):
             layout = Layout((100,), columns - 3, torch.device("cpu"), torch.float32, precise, keep_visual)
@@ -92,7 +94,20 @@ def launch_solver_steps():
             block.statistics(Rows([block]).balance(torch.ones(columns - 3), 1, 0.1))
 
 
+def launch_transport_steps():
+    for dtype, table in tiles.WHOLE_ROWS.items():
+        for columns in (*(tile.columns - 3 for tile in table), 8000):
+            ones = torch.ones(2, 35, columns, dtype=dtype)
+            sinkhorn.weighted_sweep(ones, ones[:, 0], ones[..., 0], 0.0)
+        for size in assignment.SIZES:
+            assignment.assign(torch.ones(size - 3, size - 3, dtype=dtype))
+    for tile in tiles.LOG_DENSITIES:
+        x, vector = torch.ones(2, tile.columns - 3, 64), torch.ones(2, 64)
+        gaussian.log_densities(x, vector, vector, x, torch.ones(2))
+
+
 if __name__ == "__main__":
     os.environ.update(TRITON_DUMP_PTXAS_LOG="1", TRITON_ALWAYS_COMPILE="1")  # a cached kernel has no log
     compile_launches(int(sys.argv[1]))
     launch_solver_steps()
+    launch_transport_steps()

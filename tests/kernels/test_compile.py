@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 ROOT = Path(__file__).parents[2]
 SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448}  # bytes that one block may use
-PRODUCTS = {"_gaussian_tiles", "_weighted_sums"}
+PRODUCTS = {"_gaussian_tiles", "_weighted_sums", "_log_densities"}
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)

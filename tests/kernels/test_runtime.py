@@ -17,18 +17,22 @@ def run_python(code):
 
 
 def test_the_cpu_needs_neither_triton_nor_the_encoders():
-    assert run_python("""if True:
+    assert (
+        run_python("""if True:
         import sys, torch
         sys.modules["triton"] = None
         import sota_fast as sf
         solution = sf.solve(torch.randn(30, 8), torch.randn(30, 3))
         assert not {"open_clip", "transformers", "PIL"} & set(sys.modules)
         print(solution.backend)
-    """) == "cpu"
+    """)
+        == "cpu"
+    )
 
 
 def test_forked_workers_solve_after_a_threaded_solve():
-    assert run_python("""if True:
+    assert (
+        run_python("""if True:
         import torch, sota_fast as sf
         torch.set_num_threads(2)
         features, logits = torch.randn(3000, 64), 5 * torch.randn(3000, 20)
@@ -38,7 +42,9 @@ def test_forked_workers_solve_after_a_threaded_solve():
             collate_fn=lambda _: sf.solve(features, logits).labels,
         )
         print(sum(int((found == labels).float().mean() > 0.99) for found in loader))
-    """) == "2"
+    """)
+        == "2"
+    )
 
 
 @pytest.mark.parametrize("threads", [2, 7])

@@ -4,12 +4,11 @@ import math
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 from sota_fast.backends import load
 from sota_fast.backends.block import Block, Bonuses, Layout, Scoring, padded_width
 from sota_fast.solver.rows import Rows
-from tests.support import make_problem
+from tests.support import close, make_problem
 
 # (images, classes): one of each tile width, down to a single row and a single class.
 SIZES = [(1, 1), (5, 3), (131, 17), (77, 70), (19, 301), (9, 600), (5, 1100), (3, 2100), (11, 4100)]
@@ -60,7 +59,10 @@ class Twins:
         parameters = slopes, torch.randn(3, self.classes, generator=generator), weight * torch.tensor([5, 3, 2, 6, 4.0])
         bonus_classes = torch.randint(self.classes, (self.plain.rows, 4), generator=generator).int()
         if steered:
-            parameters += torch.rand(2, self.classes, generator=generator), torch.rand(3, self.classes, generator=generator)
+            parameters += (
+                torch.rand(2, self.classes, generator=generator),
+                torch.rand(3, self.classes, generator=generator),
+            )
         amounts = torch.rand(bonus_classes.shape, generator=generator)
         for block in self.fused, self.plain:
             place = block.layout.device, block.layout.dtype
@@ -73,10 +75,6 @@ class Twins:
         self.plain.scores.copy_(self.fused.scores[:, : self.classes])
         targets = [b.empty(self.classes).fill_(math.log(b.rows / self.classes)) for b in (self.fused, self.plain)]
         return [Rows([b]).balance(t, limit, tolerance) for b, t in zip((self.fused, self.plain), targets, strict=True)]
-
-
-def close(actual, expected, atol, rtol=0.0):
-    assert_close(actual.cpu().double(), expected.double(), atol=atol, rtol=rtol)
 
 
 @pytest.mark.parametrize(("images", "classes"), SIZES[:5])
