@@ -28,15 +28,16 @@ def set_path(name: str) -> Path:
 
 
 @cache
-def feature_set(path: Path) -> FeatureSet:
-    """Reads `features.MODEL`, `text.MODEL`, `labels` and any `subset.SCENARIO.DRAW`."""
+def feature_set(path: Path, models: tuple[str, ...] | None = None) -> FeatureSet:
+    """Reads `features.MODEL`, `text.MODEL`, `labels` and any `subset.SCENARIO.DRAW`; of all models, or of `models`."""
     tensors = load_file(path)
 
     def named(group: str) -> list[str]:
         return sorted(key.removeprefix(f"{group}.") for key in tensors if key.startswith(f"{group}."))
 
-    vlms = named("text")
-    features = [tensors[f"features.{m}"].float() for m in vlms + [m for m in named("features") if m not in vlms]]
+    chosen = models or named("features")
+    vlms = [m for m in chosen if m in named("text")]
+    features = [tensors[f"features.{m}"].float() for m in vlms + [m for m in chosen if m not in vlms]]
     logits = [LOGIT_SCALE * x @ tensors[f"text.{m}"].float().T for x, m in zip(features, vlms, strict=False)]
     scenarios: dict[str, list[Tensor | slice]] = {"all": [slice(None)]}
     for subset in named("subset"):

@@ -1,5 +1,5 @@
 """Names that users choose from. The command reads them before torch is loaded."""
 
-PRESET_NAMES = ("released", "paper")
-DEFAULT_PRESET = "released"
+PRESET_NAMES = ("adaptive", "released", "paper")
+DEFAULT_PRESET = "adaptive"
 BACKEND_NAMES = ("auto", "reference", "cpu", "triton")

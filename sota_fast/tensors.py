@@ -43,11 +43,17 @@ def plain_arithmetic(device: torch.device) -> Iterator[None]:
             yield
 
 
+def row_lengths(rows: Tensor) -> Tensor:
+    """[N, 1]. A row that is zero or not finite gets NaN."""
+    lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True) if rows.is_cpu else None  # a GPU would have to wait
+    if lengths is None or not 1e-15 < lengths.min() <= lengths.max() < 1e15:
+        peaks = torch.linalg.vector_norm(rows, torch.inf, dim=1, keepdim=True)
+        lengths = torch.linalg.vector_norm(rows / peaks, dim=1, keepdim=True) * peaks  # keeps the squares in range
+    return lengths.masked_fill_((lengths - 1).abs() <= UNIT_SLACK, 1)
+
+
 def to_unit_length(rows: Tensor) -> Tensor:
-    """A row that is zero or not finite comes back with NaN in it."""
-    peaks = torch.linalg.vector_norm(rows, torch.inf, dim=1, keepdim=True)
-    lengths = torch.linalg.vector_norm(rows / peaks, dim=1, keepdim=True) * peaks  # keeps the squares in range
-    return rows / lengths.masked_fill_((lengths - 1).abs() <= UNIT_SLACK, 1)
+    return rows / row_lengths(rows)
 
 
 def widest_float(device: torch.device) -> torch.dtype:

@@ -12,12 +12,14 @@ from sota_fast.backends.transport import Answers, Problems
 
 # Smaller entries are raised or dropped where that changes no sum: subnormal numbers are slow on many processors.
 LEAST_EXPONENT = -80.0
-LEAST_ENTRY = 1e-20
+LEAST_ENTRY = 1e-27
+MOST_DRIFT = 12.0
 
 
 class ReferenceBlock(Block):
     last_plan: Tensor | None = None  # [N, K], between the steps of one iteration
-    row_potentials: Tensor  # [N, 1], under which the rows of `last_plan` sum to 1
+    absorbed: Tensor  # [K], the potentials under which `kernel` is the plan
+    kernel: Tensor
 
     def allocate_features(self) -> list[Tensor]:
         return [self.empty(self.rows, width) for width in self.layout.widths]
@@ -51,22 +53,24 @@ class ReferenceBlock(Block):
         return exponents.sub_(tops).clamp_(min=LEAST_EXPONENT).exp_().sum(0).log() + tops
 
     def sweep(self, columns: Columns) -> Tensor:
-        exponents, previous = self.scores + columns.potentials, self.last_plan
+        previous = self.last_plan
         if previous is None or columns.round == 0:
             previous = (self.scores - self.scores.amax(1, keepdim=True)).add_(columns.previous)
             previous.clamp_(min=LEAST_EXPONENT).exp_()
-            self.row_potentials = -exponents.amax(1, keepdim=True)
-        # A round moves no potential by more than log(target / LEAST_MASS), so the last round's rows keep this in range.
-        plan = exponents.add_(self.row_potentials).clamp_(min=LEAST_EXPONENT).exp_()
-        sums = (plan @ plan.new_ones(plan.shape[1]))[:, None]
-        self.last_plan = plan.div_(sums)
-        self.row_potentials -= sums.log()
-        columns.moved |= float(previous.sub_(plan).abs_().amax()) >= columns.tolerance
-        return (plan.new_ones(len(plan)) @ plan)[None]
+        # Rounds only scale the kernel, until the potentials have moved far enough for its dropped entries to count.
+        if columns.round == 0 or float((columns.potentials - self.absorbed).abs().max()) > MOST_DRIFT:
+            self.absorbed = columns.potentials.clone()
+            self.kernel = torch.threshold_(self.plan(self.absorbed), LEAST_ENTRY, 0)
+        on_columns = (columns.potentials - self.absorbed).exp()
+        on_rows = 1 / (self.kernel @ on_columns)
+        self.last_plan = (self.kernel * on_columns).mul_(on_rows[:, None])
+        columns.moved |= float(previous.sub_(self.last_plan).abs_().amax()) >= columns.tolerance
+        return (on_rows @ self.kernel * on_columns)[None]
 
     def statistics(self, columns: Columns) -> tuple[Tensor, Tensor]:
-        self.last_plan = None
-        plan = torch.threshold_(self.plan(columns.potentials), LEAST_ENTRY, 0)
+        assert self.last_plan is not None
+        plan, self.last_plan = torch.threshold_(self.last_plan, LEAST_ENTRY, 0), None
+        del self.kernel
         tied = plan >= plan.amax(1, keepdim=True) * (1 - TIE)
         self.labels = self.scores.where(tied, -torch.inf).max(1).indices.int()
         sums = plan.new_zeros(len(self.features), plan.shape[1], self.squares.shape[1])

@@ -10,8 +10,9 @@ from torch import Tensor
 from sota_fast.errors import InputError
 from sota_fast.solver.api import solve
 from sota_fast.solver.inputs import Inputs
-from sota_fast.solver.model import Model, Weights
+from sota_fast.solver.model import Model
 from sota_fast.solver.presets import PRESETS
+from sota_fast.solver.rule import Rule
 from sota_fast.tensors import as_real_tensor
 
 
@@ -51,9 +52,10 @@ def evalute_test(
     beta: Any,
 ) -> float:
     """Classify new images with what `OptimalTrans` fitted; print the accuracy and return it, in percent."""
-    weights = Weights(*(torch.tensor([float(weight) for weight in group]) for group in (alpha, beta)))
+    alpha, beta = (torch.tensor([float(weight) for weight in group]) for group in (alpha, beta))
+    rule = Rule(alpha, beta, torch.tensor([PRESETS["released"].temperature] * len(alpha)))
     means, variances = [mixture.mu[:, 0] for mixture in mixtures], [mixture.std for mixture in mixtures]
-    model = Model(means, variances, weights, PRESETS["released"].temperature)
+    model = Model(means, variances, rule, torch.full((len(means[0]),), 1 / len(means[0])))
     labels = model.predict(test_features, y_hats, device=_device(cfg or {}))
     return _report(labels, _labels(test_labels, "test_labels", len(labels)))
 

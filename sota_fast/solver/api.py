@@ -9,7 +9,11 @@ from sota_fast.backends import choose
 from sota_fast.backends.block import Layout
 from sota_fast.errors import InputError
 from sota_fast.options import DEFAULT_PRESET
+from sota_fast.solver.adaptive import AdaptiveGuide
 from sota_fast.solver.driver import fit
+from sota_fast.solver.guide import Guide
+from sota_fast.solver.knowledge import Knowledge
+from sota_fast.solver.neighbours import find_graph
 from sota_fast.solver.inputs import Inputs
 from sota_fast.solver.mixtures import Estimator
 from sota_fast.solver.presets import Preset, find_preset
@@ -19,17 +23,20 @@ from sota_fast.tensors import plain_arithmetic, widest_float
 
 # Below it, float32's rounding of score / eps would decide the plan; above it, the plan is uniform.
 EPS_RANGE = (1e-5, 1e5)
+SAMPLE_ROWS = 1024  # from which the features' centres and variances are estimated
 
 
 def solve(
     features: Any,
     logits: Any,
     preset: str | Preset = DEFAULT_PRESET,
-    *,
+    class_prior: Any = None,
+    known_labels: Any = None,
     backend: str = "auto",
     eps: float = 0.01,
     iterations: int = 10,
     device: torch.device | str | None = None,
+    *,
     objective: bool = False,
 ) -> Solution:
     """Label N images with K classes by fusing several models' views of them.
@@ -37,7 +44,10 @@ def solve(
     Args:
         features: one [N, D] matrix for each model, vision-language models included. Rows may have any length.
         logits: one [N, K] matrix or `ZeroShot` for each vision-language model; 100 x cosine for CLIP.
-        preset: "released", the method as its authors run it, or "paper", as they print it.
+        preset: "adaptive", which finds out how even the classes are; "released", the method as its authors run it;
+            or "paper", as they print it. The last two take all classes to be about equally present.
+        class_prior: "uniform", or each class's proportion or count [K]. The plan's columns then meet them.
+        known_labels: [N], with -1 for unknown. Those images keep their class, and pull similar ones along.
         backend: "auto", "reference", "cpu" or "triton".
         eps: the weight of the plan's entropy.
         iterations: of the MM loop.
@@ -60,7 +70,14 @@ def solve(
         # Classes then share images and means, and log-likelihoods reach 1e7: float32 would choose among them at random.
         name, dtype = "reference", widest_float(place)
     layout = Layout(inputs.widths, inputs.classes, place, dtype, precise, objective or config.weighting == "overlap")
+    knowledge = Knowledge.of(known_labels, class_prior, inputs.rows, layout)
     with plain_arithmetic(place):
         rows = Rows(list(load_blocks(inputs, name, layout)))
-        result = fit(rows, Estimator(rows, config), config, float(eps), iterations, objective)
-        return Solution(rows, result, config, name, inputs.device)
+        for block in rows.blocks:
+            knowledge.correct_zero_shot(block)
+        adaptive = config.temperature is None
+        sample = inputs.sample(SAMPLE_ROWS, place, dtype) if adaptive or config.data_variance else []
+        setting = rows, knowledge, config, float(eps), name
+        guide = AdaptiveGuide(*setting, find_graph(inputs, sample, rows)) if adaptive else Guide(*setting)
+        result = fit(rows, guide, Estimator(rows, config, knowledge, sample), iterations, objective)
+        return Solution(rows, result, guide.confidence(result.columns), name, inputs.device)

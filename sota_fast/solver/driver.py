@@ -1,23 +1,24 @@
 """The MM loop: Algorithm 1 of the SOTA paper, for every preset and back end."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from sota_fast.backends.block import Block, Scoring
+from sota_fast.backends.block import Block
 from sota_fast.backends.columns import Columns
+from sota_fast.solver.guide import Guide
 from sota_fast.solver.mixtures import Estimator, Mixtures
 from sota_fast.solver.presets import Preset
 from sota_fast.solver.rows import Rows
+from sota_fast.solver.rule import Rule
 
 
 @dataclass(frozen=True)
 class Step:
     """What one iteration leaves. It stays on the device, so that the loop never waits for it."""
 
-    weights: Tensor  # [V + U]
+    rule: Rule
     rounds: int | Tensor
     changed: Tensor
     objective: Tensor | None
@@ -30,37 +31,33 @@ class Fit:
     steps: list[Step]
 
 
-def fit(rows: Rows, estimator: Estimator, preset: Preset, eps: float, iterations: int, with_objective: bool) -> Fit:
-    layout, first = rows.layout, rows.blocks[0]
-    log_targets = first.empty(layout.classes).fill_(math.log(rows.count / layout.classes))
-    mixtures = estimator.start()
-    weights = _each_group_to_one(first.empty(len(first.votes)).fill_(1), len(layout.widths))
-    steps = []
-    for _ in range(iterations):
-        slopes, intercepts = mixtures.linear_form(preset.temperature, layout.dtype)
+def fit(rows: Rows, guide: Guide, estimator: Estimator, iterations: int, with_objective: bool) -> Fit:
+    mixtures, steps = estimator.first, []
+    for left in reversed(range(iterations)):
+        scoring = guide.rule.scoring(mixtures, 1 / guide.eps, guide.penalties)
         for block in rows.blocks:
-            block.score(Scoring(slopes, intercepts, weights / eps))
-        columns = rows.balance(log_targets, preset.rounds, preset.tolerance * rows.count)
+            block.score(scoring, guide.bonuses(block))
+        columns = guide.balance()
+        if not left and guide.knowledge.targets is not None:
+            columns = guide.meet_prior(columns)
         old_labels = {block: block.labels for block in rows.blocks}
         counts, sums = rows.statistics(columns)
-        weights = _model_weights(rows, columns, preset)
+        guide.update(columns, *_model_weights(rows, columns, guide.preset))
         mixtures = estimator.update(mixtures, counts, sums)
-        objective = _objective(rows, columns, eps) if with_objective else None
-        steps.append(Step(weights, columns.rounds_run(), _changed(rows, old_labels), objective))
+        objective = _objective(rows, columns, guide.eps) if with_objective else None
+        steps.append(Step(guide.rule, columns.rounds_run(), _changed(rows, old_labels), objective))
     return Fit(mixtures, columns, steps)
 
 
-def _model_weights(rows: Rows, columns: Columns, preset: Preset) -> Tensor:
+def _model_weights(rows: Rows, columns: Columns, preset: Preset) -> tuple[Tensor, Tensor]:
+    """alpha and beta."""
+    visual = len(rows.layout.widths)
     if preset.weighting == "overlap":
-        return rows.sum(lambda block: block.overlaps(columns.potentials)) * (2 / rows.count)
-    agreements = rows.sum(lambda block: block.agreements()).to(rows.layout.dtype)
-    return _each_group_to_one(agreements, len(rows.layout.widths))
-
-
-def _each_group_to_one(votes: Tensor, visual_models: int) -> Tensor:
-    """The mixtures' weights sum to 1, and so do the logits'. A group with no vote at all is weighted equally."""
-    groups = votes.clamp(min=1e-20).tensor_split([visual_models])
-    return torch.cat([group / group.sum() for group in groups])
+        overlaps = rows.sum(lambda block: block.overlaps(columns.potentials)) * (2 / rows.count)
+        return overlaps[:visual], overlaps[visual:]
+    votes = rows.sum(lambda block: block.agreements()).to(rows.layout.dtype) + 1e-20  # with no vote, all weigh the same
+    alpha, beta = votes[:visual], votes[visual:]
+    return alpha / alpha.sum(), beta / beta.sum()
 
 
 def _changed(rows: Rows, old_labels: dict[Block, Tensor]) -> Tensor:

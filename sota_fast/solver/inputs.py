@@ -103,6 +103,11 @@ class Inputs:
         named: list[tuple[str, Tensor | ZeroShot]] = [(f"features[{v}]", x) for v, x in enumerate(self.features)]
         return named + [(f"logits[{u}]", y) for u, y in enumerate(self.logits)]
 
+    def sample(self, count: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        """Each model's unit features of the same `count` images, drawn with a fixed seed."""
+        drawn = torch.randperm(self.rows, generator=torch.Generator().manual_seed(0), device="cpu")[:count]
+        return [to_unit_length(x.index_select(0, drawn.to(x.device)).to(device).to(dtype)) for x in self.features]
+
     def explain_bad_values(self, dtype: torch.dtype) -> NoReturn:
         """Raise the error for values that a block has refused."""
         for name, matrix in self.named():

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sota_fast.backends.block import Block, padded_width
+from sota_fast.backends.block import padded_width
+from sota_fast.solver.knowledge import KNOWN_WEIGHT, Knowledge
 from sota_fast.solver.presets import Preset
 from sota_fast.solver.rows import Rows
-from sota_fast.tensors import slices
+from sota_fast.solver.sums import known_sums, second_moments, weighted_sums
 
 START_ROWS = 8  # a class's first mean is taken from this many of its surest images
 LEAST_VARIANCE = 1e-6  # over the width
@@ -46,8 +47,8 @@ class Mixtures:
         means = [mean[:, :width] for mean, width in zip(self.means, self.widths, strict=True)]
         return means, [c[(slice(width),) * c.ndim] for c, width in zip(self.covariance, self.widths, strict=True)]
 
-    def linear_form(self, temperature: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Slopes [V, K, W] and intercepts [V, K] of the log-likelihood over `temperature`, less its terms in x alone.
+    def linear_form(self, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+        """Slopes [V, K, W] and intercepts [V, K] of the log-likelihood over `temperatures` [V], less its terms in x alone.
 
         With d = mean - centre, that is (x - centre - d / 2)' inverse(covariance) d. Taking the centre out keeps the
         slopes short, and with them the rounding error of a 16-bit product.
@@ -55,55 +56,78 @@ class Mixtures:
         centre = self.means.mean(1, keepdim=True)
         offsets = self.means - centre
         if self.covariance.ndim == 2:
-            slopes = offsets / (self.covariance * temperature)[:, None]
+            slopes = offsets / (self.covariance * temperatures[:, None])[:, None]
         else:
-            slopes = _solve_positive(self.covariance, offsets.to(self.covariance.dtype)) / temperature
+            slopes = _solve_positive(self.covariance, offsets.to(self.covariance.dtype)) / temperatures[:, None, None]
         intercepts = torch.add(-centre, offsets, alpha=-0.5, out=offsets).mul_(slopes).sum(2)
-        return slopes.to(dtype), intercepts.to(dtype)
+        return slopes.to(temperatures.dtype), intercepts.to(temperatures.dtype)
 
 
 class Estimator:
     """Fits mixtures to plans over `rows`. The features' second moments never change, so they are taken once."""
 
-    def __init__(self, rows: Rows, preset: Preset) -> None:
-        self.rows, self.preset, layout = rows, preset, rows.layout
-        self.inverse_widths = torch.tensor([[1 / width] for width in layout.widths], dtype=layout.dtype)
-        self.inverse_widths = self.inverse_widths.to(layout.device)  # [V, 1]
+    def __init__(self, rows: Rows, preset: Preset, knowledge: Knowledge, sample: list[Tensor]) -> None:
+        """`sample` holds some rows of each model's features, if the preset needs the data's variances."""
+        self.rows, self.preset, self.knowledge, layout = rows, preset, knowledge, rows.layout
+        self.inverse_widths = torch.tensor([[1 / width] for width in layout.widths], dtype=layout.dtype).to(
+            layout.device
+        )
         self.least_variance = LEAST_VARIANCE * self.inverse_widths
-        if preset.covariance == "diagonal":
-            self.squares = rows.sum(lambda block: block.squares).to(layout.dtype)
-        else:
-            moments = rows.sum(_moments)
-            self.centre = moments[:, -1:] / rows.count  # [V, 1, W]
-            self.scatter = moments[:, :-1] - rows.count * self.centre.mT * self.centre
+        self.first = Mixtures(self._first_means(), self._first_variances(sample), layout.widths)
 
-    def start(self) -> Mixtures:
-        """Each mean is the weighted sum of its class's surest rows, at unit length. Every variance is 1 / width."""
+        # The plan counts a known row once. Its further weight is the same in every iteration.
+        full = preset.covariance == "full"
+        moments = rows.sum(lambda block: second_moments(block, full) if full else block.squares)
+        self.total = rows.count + (KNOWN_WEIGHT - 1) * len(knowledge.rows)
+        self.known_sums = None
+        if len(knowledge.rows):
+            self.known_sums = rows.sum(partial(known_sums, knowledge=knowledge)) * (KNOWN_WEIGHT - 1)
+            moments = moments + rows.sum(partial(second_moments, full=full, knowledge=knowledge)) * (KNOWN_WEIGHT - 1)
+        if full:
+            self.centre = moments[:, -1:] / self.total  # [V, 1, W]
+            self.scatter = moments[:, :-1] - self.total * self.centre.mT * self.centre
+        else:
+            self.squares = moments.to(layout.dtype) + preset.variance_rows * self.first.covariance
+
+    def _first_means(self) -> Tensor:
+        """The weighted sum of each class's surest rows, at unit length."""
         values, numbers = self.rows.top(START_ROWS)
         values = values + torch.finfo(values.dtype).tiny  # a class that no row favours still gets a mean
-        sums = self.rows.sum(partial(_weighted_sums, numbers=numbers, weights=values / values[0]))
-        return Mixtures(_unit_length(sums), self.inverse_widths.expand(-1, sums.shape[2]), self.rows.layout.widths)
+        if len(self.knowledge.rows):
+            values *= self.knowledge.spread(KNOWN_WEIGHT, self.rows.full(1, self.rows.count))[numbers]
+        return _unit_length(self.rows.sum(partial(weighted_sums, numbers=numbers, weights=values / values[0])))
+
+    def _first_variances(self, sample: list[Tensor]) -> Tensor:
+        variances = self.inverse_widths.repeat(1, padded_width(self.rows.layout.widths))
+        for variance, x in zip(variances, sample, strict=False):
+            variance[: x.shape[1]].lerp_((x - x.mean(0)).square_().mean(0), self.preset.data_variance)
+        return variances
 
     def update(self, old: Mixtures, counts: Tensor, sums: Tensor) -> Mixtures:
         """The M-step, from the plan T's column sums [K] and T'X [V, K, W]."""
-        if self.preset.covariance == "full":
+        preset = self.preset
+        if self.known_sums is not None:
+            counts, sums = counts + self.knowledge.counts * (KNOWN_WEIGHT - 1), sums + self.known_sums
+        if preset.covariance == "full":
             counts, sums = counts.to(self.scatter.dtype), sums.to(self.scatter.dtype)
         counts = counts[:, None]
-        means = _unit_length(sums) if self.preset.unit_means else sums / counts
-        means = means.where(counts >= LEAST_COUNT, old.means)
-        covariance = self._variances if self.preset.covariance == "diagonal" else self._full_covariance
+        means = torch.add(sums, self.first.means, alpha=preset.mean_rows) if preset.mean_rows else sums
+        means = _unit_length(means) if preset.unit_means else means / (counts + preset.mean_rows)
+        if not preset.mean_rows:
+            means = means.where(counts >= LEAST_COUNT, old.means)
+        covariance = self._variances if preset.covariance == "diagonal" else self._full_covariance
         return Mixtures(means, covariance(means, counts, sums), old.widths)
 
     def _variances(self, means: Tensor, counts: Tensor, sums: Tensor) -> Tensor:
         """sum_ik T_ik (x_i - m_k)^2 / N, expanded."""
         spread = (means * counts).sub_(sums, alpha=2).mul_(means).sum(1).add_(self.squares)
-        return spread.div_(self.rows.count).clamp_(min=self.least_variance)
+        return spread.div_(self.total + self.preset.variance_rows).clamp_(min=self.least_variance)
 
     def _full_covariance(self, means: Tensor, counts: Tensor, sums: Tensor) -> Tensor:
         """sum_ik T_ik (x_i - m_k)(x_i - m_k)' / N, expanded about the features' centre, where least cancels."""
         offsets = means - self.centre
         cross = offsets.mT @ (sums - counts * (self.centre + offsets / 2))
-        covariance = (self.scatter - cross - cross.mT) / self.rows.count
+        covariance = (self.scatter - cross - cross.mT) / self.total
         variances = covariance.diagonal(dim1=1, dim2=2)
         variances += (RIDGE * variances.sum(1, keepdim=True) * self.inverse_widths).clamp(min=self.least_variance)
         return covariance
@@ -111,29 +135,6 @@ class Estimator:
 
 def _unit_length(vectors: Tensor) -> Tensor:
     return vectors / torch.linalg.vector_norm(vectors, dim=-1, keepdim=True).clamp_(min=1e-18)
-
-
-def _weighted_sums(block: Block, numbers: Tensor, weights: Tensor) -> Tensor:
-    """sum_r weights[r, k] X_v[numbers[r, k]] as [V, K, W], over the rows that `block` holds."""
-    local = (numbers - block.start).clamp(0, block.rows - 1)
-    weights = weights * (local == numbers - block.start)
-    sums = weights.new_zeros(len(block.features), numbers.shape[1], block.squares.shape[1])
-    for v, width in enumerate(block.layout.widths):
-        for classes in slices(0, numbers.shape[1], block.load_elements // (len(numbers) * width)):
-            sums[v, classes, :width] = (block.unit_rows(v, local[:, classes]) * weights[:, classes, None]).sum(0)
-    return sums
-
-
-def _moments(block: Block) -> Tensor:
-    """X'X above the column sums of X, [V, W + 1, W]. In float64, as the ridge is near float32's rounding."""
-    models, padded = block.squares.shape
-    moments = block.squares.new_zeros(models, padded + 1, padded)
-    for v, width in enumerate(block.layout.widths):
-        for rows in slices(0, block.rows, block.load_elements // width):
-            x = block.unit_rows(v, rows).to(moments.dtype)
-            moments[v, :width, :width] += x.T @ x
-            moments[v, -1, :width] += x.sum(0)
-    return moments
 
 
 def _solve_positive(covariance: Tensor, rows: Tensor) -> Tensor:

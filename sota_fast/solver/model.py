@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -11,29 +11,25 @@ import torch
 from torch import Tensor
 
 from sota_fast.backends import choose
-from sota_fast.backends.block import Layout, Scoring
+from sota_fast.backends.block import Layout
 from sota_fast.errors import InputError
 from sota_fast.files import atomic_write
 from sota_fast.solver.inputs import Inputs
 from sota_fast.solver.mixtures import Mixtures
 from sota_fast.solver.rows import load_blocks
+from sota_fast.solver.rule import Rule
 from sota_fast.tensors import plain_arithmetic
 
 FORMAT = "sota-fast-model"
 VERSION = "1"
 
 
-class Weights(NamedTuple):
-    alpha: Tensor  # [V], one for each entry of `features`
-    beta: Tensor  # [U], one for each entry of `logits`
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
     means: list[Tensor]  # for each model, [K, D]
     covariances: list[Tensor]  # for each model, variances [D] or a matrix [D, D]
-    weights: Weights
-    temperature: float
+    rule: Rule  # the models' weights, and the biases that carry the classes' proportions
+    proportions: Tensor  # [K], in the images that it was fitted on
 
     def predict(
         self, features: Any, logits: Any, backend: str = "auto", device: torch.device | str | None = None
@@ -49,11 +45,11 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model. An earlier file at `path` is replaced only once the new one is whole."""
-        tensors = self.weights._asdict()
+        tensors = self.rule.tensors() | {"proportions": self.proportions}
         for v, (means, covariance) in enumerate(zip(self.means, self.covariances, strict=True)):
             tensors |= {f"means.{v}": means, f"covariance.{v}": covariance}
         tensors = {name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
-        metadata = {"format": FORMAT, "version": VERSION, "temperature": repr(self.temperature)}
+        metadata = {"format": FORMAT, "version": VERSION}
         with atomic_write(path) as temporary:
             temporary.write_bytes(safetensors.torch.save(tensors, metadata))
 
@@ -61,7 +57,7 @@ class Model:
         return f"Model({self._describe()})"
 
     def _describe(self) -> str:
-        return _describe([means.shape[1] for means in self.means], len(self.weights.beta), len(self.means[0]))
+        return _describe([means.shape[1] for means in self.means], len(self.rule.beta), len(self.means[0]))
 
     def _map_scores(
         self, features: Any, logits: Any, backend: str, device: torch.device | str | None, keep: Callable[..., Tensor]
@@ -78,10 +74,10 @@ class Model:
         results = []
         with plain_arithmetic(place):
             mixtures = Mixtures.stack([m.to(place) for m in self.means], [c.to(place) for c in self.covariances])
-            slopes, intercepts = mixtures.linear_form(self.temperature, layout.dtype)
-            weights = torch.cat(self.weights).to(place, layout.dtype)
+            rule = self.rule.to(place, layout.dtype)
+            scoring = rule.scoring(mixtures, 1 / (rule.alpha.sum() + rule.beta.sum()))
             for block in load_blocks(inputs, name, layout):
-                block.score(Scoring(slopes, intercepts, weights / weights.sum()))
+                block.score(scoring)
                 results.append(keep(block.scores[:, : inputs.classes]).to(inputs.device))
         return torch.cat(results)
 
@@ -95,12 +91,11 @@ def load(path: str | os.PathLike[str]) -> Model:
                 raise InputError(f"{path} is not a sota-fast model; pass a file that model.save wrote")
             if metadata.get("version") != VERSION:
                 raise InputError(f"{path} has format version {metadata.get('version')}; upgrade sota-fast to read it")
-            weights = Weights(file.get_tensor("alpha").clone(), file.get_tensor("beta").clone())
-            means, covariances = (
-                [file.get_tensor(f"{name}.{v}").clone() for v in range(len(weights.alpha))]
-                for name in ("means", "covariance")
-            )
-            model = Model(means, covariances, weights, float(metadata["temperature"]))
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118  (it is no dict)
+        models = range(len(tensors["alpha"]))
+        means, covariances = ([tensors.pop(f"{name}.{v}") for v in models] for name in ("means", "covariance"))
+        proportions = tensors.pop("proportions")
+        model = Model(means, covariances, Rule(**tensors), proportions)
     except InputError:
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
@@ -115,11 +110,12 @@ def _describe(widths: list[int], semantic_models: int, classes: int) -> str:
 
 
 def _is_sound(model: Model) -> bool:
-    fitting = all(
-        means.ndim == 2
-        and len(means) == len(model.means[0])
-        and covariance.shape == (means.shape[1],) * min(model.covariances[0].ndim, 2)
-        for means, covariance in zip(model.means, model.covariances, strict=True)
-    )
-    finite = all(x.isfinite().all() for x in (*model.means, *model.covariances, *model.weights))
-    return bool(model.means) and fitting and finite and model.temperature > 0
+    if not model.means or any(means.ndim != 2 for means in model.means):
+        return False
+    classes, visual, semantic = model.proportions.numel(), len(model.means), model.rule.beta.numel()
+    shapes = {"beta": (semantic,), "mixture_bias": (classes,), "logit_bias": (semantic, classes)}
+    expected = [(value, shapes.get(name, (visual,))) for name, value in model.rule.tensors().items()]
+    for means, covariance in zip(model.means, model.covariances, strict=True):
+        width = means.shape[1]
+        expected += [(means, (classes, width)), (covariance, (width,) * min(model.covariances[0].ndim, 2))]
+    return all(value.shape == shape and value.isfinite().all() for value, shape in expected)

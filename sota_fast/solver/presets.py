@@ -1,4 +1,4 @@
-"""The presets: values of one config. docs/method.md explains each field."""
+"""The presets: values of one config. docs/solver.md and docs/adaptive.md explain the fields."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,16 +8,26 @@ from sota_fast.errors import InputError
 
 @dataclass(frozen=True)
 class Preset:
-    covariance: Literal["diagonal", "full"]
-    unit_means: bool
-    temperature: float
-    weighting: Literal["agreement", "overlap"]
-    rounds: int = 15  # of Sinkhorn in an iteration, at most
-    tolerance: float = 1e-5  # Sinkhorn stops once no entry of the plan moved by this times N
+    covariance: Literal["diagonal", "full"] = "diagonal"
+    unit_means: bool = True
+    temperature: float | None = 50.0  # None: the rule is set in each iteration, from how even the classes look
+    weighting: Literal["agreement", "overlap"] = "agreement"
+    # Sinkhorn stops after `rounds`, or once no entry of the plan moved by tolerance + tolerance_per_row x N.
+    rounds: int = 15
+    tolerance: float = 0.0
+    tolerance_per_row: float = 1e-5
+    # The first variances lie this far from 1 / width towards the data's own.
+    data_variance: float = 0.0
+    # The first means and variances stay in the later ones with the weight of this many rows.
+    mean_rows: float = 0.0
+    variance_rows: float = 0.0
 
 
 PRESETS = {
-    "released": Preset(covariance="diagonal", unit_means=True, temperature=50.0, weighting="agreement"),
+    "adaptive": Preset(
+        temperature=None, tolerance=1e-3, tolerance_per_row=0.0, data_variance=0.5, mean_rows=0.1, variance_rows=20.0
+    ),
+    "released": Preset(),
     "paper": Preset(covariance="full", unit_means=False, temperature=1.0, weighting="overlap"),
 }
 

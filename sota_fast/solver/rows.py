@@ -32,6 +32,9 @@ class Rows:
         self.blocks, self.layout = blocks, blocks[0].layout
         self.count = sum(block.rows for block in blocks)
 
+    def full(self, value: float, *shape: int) -> Tensor:
+        return torch.full(shape, value, dtype=self.layout.dtype, device=self.layout.device)
+
     def sum(self, step: Callable[[Block], Tensor]) -> Tensor:
         return reduce(torch.add, map(step, self.blocks))
 
@@ -52,10 +55,8 @@ class Rows:
         A round scales the columns to exp(`log_targets`), then the rows to 1.
         """
         log_sums = reduce(torch.logaddexp, (block.log_column_sums() for block in self.blocks))
-        previous = (math.log(self.count) - log_sums.exp().sum().log()).repeat(len(log_sums))
-        return self._scale(
-            log_targets - log_sums, previous, log_targets, log_sums.new_full((), math.inf), rounds, tolerance
-        )
+        previous = (math.log(self.count) - log_sums.exp().sum().log()).expand_as(log_sums).contiguous()
+        return self._scale(log_targets - log_sums, previous, log_targets, self.full(math.inf), rounds, tolerance)
 
     def pull(self, start: Tensor, log_targets: Tensor, bound: Tensor, rounds: int, tolerance: float) -> Columns:
         """Scale the rows to 1 under the potentials `start`, then run rounds that keep them within +-`bound`."""

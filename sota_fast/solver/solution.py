@@ -9,9 +9,9 @@ from torch import Tensor
 
 from sota_fast.errors import InputError
 from sota_fast.solver.driver import Fit
-from sota_fast.solver.model import Model, Weights
-from sota_fast.solver.presets import Preset
+from sota_fast.solver.model import Model
 from sota_fast.solver.rows import Rows
+from sota_fast.solver.rule import Weights
 
 
 @dataclass(frozen=True)
@@ -30,24 +30,23 @@ class Top(NamedTuple):
 class Solution:
     """Labels and all that goes with them, on the inputs' device."""
 
-    def __init__(self, rows: Rows, fit: Fit, preset: Preset, backend: str, home: torch.device) -> None:
+    def __init__(self, rows: Rows, fit: Fit, confidence: Tensor, backend: str, home: torch.device) -> None:
         self.backend = backend
         self.labels = rows.gather(lambda block: block.labels).to(home, torch.int64)
+        self.confidence = confidence.to(home)
         self.proportions = (fit.columns.masses / rows.count).to(home)
-        weights = torch.stack([step.weights for step in fit.steps]).to(home)
-        alphas, betas = weights.tensor_split([len(rows.layout.widths)], dim=1)
         self.history = [
             Iteration(
-                Weights(alpha, beta),
+                Weights(step.rule.alpha.to(home), step.rule.beta.to(home)),
                 int(step.rounds),
                 int(step.changed),
                 None if step.objective is None else float(step.objective),
             )
-            for step, alpha, beta in zip(fit.steps, alphas, betas, strict=True)
+            for step in fit.steps
         ]
         self.weights = self.history[-1].weights
         means, covariances = ([x.to(home) for x in group] for group in fit.mixtures.unstack())
-        self.model = Model(means, covariances, self.weights, preset.temperature)
+        self.model = Model(means, covariances, fit.steps[-1].rule.to(home), self.proportions)
         # Only the scores outlive the solve, not the blocks' features.
         self._scores = [block.scores[:, : rows.layout.classes] for block in rows.blocks]
         self._potentials = fit.columns.potentials
@@ -57,13 +56,6 @@ class Solution:
         """The transport plan [N, K]; its rows sum to 1."""
         plans = [self._plan(scores).to(self.labels.device) for scores in self._scores]
         return plans[0] if len(plans) == 1 else torch.cat(plans)
-
-    @cached_property
-    def confidence(self) -> Tensor:
-        """The label's share [N] of all models' weighted posteriors."""
-        labels = self.labels.to(self._potentials.device).split([len(scores) for scores in self._scores])
-        shares = [s.gather(1, chosen[:, None])[:, 0] / s.sum(1) for s, chosen in zip(self._scores, labels, strict=True)]
-        return torch.cat(shares).to(self.labels.device)
 
     def top(self, k: int) -> Top:
         """Each image's `k` most probable classes. The first is its label."""

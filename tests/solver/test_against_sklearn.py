@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sota_fast as sf
-from sota_fast.solver.model import Weights
+from sota_fast.solver.rule import Rule
 from tests.support import make_problem
 
 mixture = pytest.importorskip("sklearn.mixture._gaussian_mixture")
@@ -28,7 +28,9 @@ def test_e_step(target):
     x = problem.features[0].double().numpy()
     tied = mixture.GaussianMixture(6, covariance_type="tied", random_state=0).fit(x)
     tied.weights_[:] = 1 / 6  # SOTA has no class prior
-    only_mixture = Weights(torch.ones(1), torch.zeros(1))
-    model = sf.Model([torch.from_numpy(tied.means_)], [torch.from_numpy(tied.covariances_)], only_mixture, 1.0)
+    only_mixture = Rule(alpha=torch.ones(1), beta=torch.zeros(1), temperatures=torch.ones(1))
+    model = sf.Model(
+        [torch.from_numpy(tied.means_)], [torch.from_numpy(tied.covariances_)], only_mixture, torch.ones(6) / 6
+    )
     posterior = model.predict_proba(problem.features, problem.logits, **target.options)
     np.testing.assert_allclose(posterior, tied.predict_proba(x), atol=2e-5)

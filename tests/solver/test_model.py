@@ -65,7 +65,7 @@ def test_a_cut_file_is_refused(saved):
     [
         ({"version": "2"}, {}, "format version 2; upgrade"),
         ({"format": "pt"}, {}, "not a sota-fast model"),
-        ({"temperature": "warm"}, {}, "damaged"),
+        ({}, {"logit_bias": torch.ones(7)}, "damaged"),
         ({}, {"alpha": torch.ones(3)}, "damaged"),
         ({}, {"covariance.0": torch.ones(3)}, "damaged"),
         ({}, {"beta": torch.tensor([torch.nan])}, "damaged"),
