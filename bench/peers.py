@@ -1,5 +1,6 @@
 """Other libraries' Sinkhorn solvers, each as a function from a number of rounds to a plan, under uniform marginals."""
 
+import math
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -34,12 +35,13 @@ def _ott(cost: Tensor, eps: float, tolerance: float, log_domain: bool) -> Solver
     linear = import_module("ott.solvers.linear")
 
     def one(matrix: Any, rounds: int) -> Any:
-        options = {"lse_mode": log_domain, "threshold": 0.99 * tolerance, "max_iterations": -(-rounds // 10) * 10}
+        options = {"lse_mode": log_domain, "threshold": 0.99 * tolerance, "max_iterations": rounds}
         return linear.solve(geometry.Geometry(matrix, epsilon=eps), **options).matrix
 
     compiled = jax.jit(jax.vmap(one, (0, None)) if cost.ndim == 3 else one, static_argnums=1)
     matrix = jax.numpy.asarray(cost.numpy())
-    return lambda rounds: compiled(matrix, rounds).block_until_ready()
+    # Each limit is compiled anew, so there are few of them.
+    return lambda rounds: compiled(matrix, 10 * 4 ** math.ceil(math.log(rounds / 10, 4))).block_until_ready()
 
 
 def _geomloss(cost: Tensor, eps: float, tolerance: float) -> Solver:

@@ -11,7 +11,7 @@ from bench import shared
 from bench.peers import PEERS, marginal_error
 
 TOLERANCE = 1e-3
-PATIENCE = 3.0  # seconds; a peer that is still short of the tolerance after a run this long is reported as slower
+PATIENCE = 4.0  # seconds; a peer that is still short of the tolerance after a run this long is reported as slower
 
 
 def cube(*batch, rows, columns):
@@ -52,14 +52,14 @@ def test_ours(benchmark, time_call, case):
 
 def fewest_rounds(solve, shape):
     """Within a tenth."""
-    short, enough = 0, 8
+    short, enough = 0, 16
     while True:
         start = time.perf_counter()
         error = marginal_error(solve(enough), shape)
         seconds = time.perf_counter() - start
         if error <= TOLERANCE:
             break
-        if seconds > PATIENCE or enough > 10**5:
+        if seconds > PATIENCE or enough > 10**5 or not error <= 2:  # no plan of total 1 is further off than 2
             pytest.skip(f"the error is still {error:.2g} after {enough} rounds and {seconds:.1f} s")
         short, enough = enough, 2 * enough
     while enough - short > max(1, enough // 10):
@@ -79,5 +79,8 @@ def test_peer(benchmark, time_call, case, peer):
         solve = PEERS[peer](cost, eps, TOLERANCE)
     except ModuleNotFoundError as error:
         pytest.skip(f"{error.name} is not installed; it comes with the extra `peers`")
-    benchmark.extra_info["rounds"] = rounds = fewest_rounds(solve, cost.shape)
+    try:
+        benchmark.extra_info["rounds"] = rounds = fewest_rounds(solve, cost.shape)
+    except RuntimeError as error:
+        pytest.skip(f"it fails: {error}")
     time_call(partial(solve, rounds))

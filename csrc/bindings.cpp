@@ -6,6 +6,7 @@
 #include "assignment.h"
 #include "gaussian.h"
 #include "inputs.h"
+#include "matching.h"
 #include "score.h"
 #include "sinkhorn.h"
 #include "statistics.h"
@@ -67,5 +68,6 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   define("statistics", &statistics<int16_t>, &statistics<float>);
   define("solve_transport", &solve_transport<float>, &solve_transport<double>);
   define("log_densities", &log_densities);
+  define("match", &match);
   define("assign", &assign<float>, &assign<double>);
 }

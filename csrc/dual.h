@@ -4,6 +4,8 @@
 // here: u = g / eps. A marginal with KL penalty rho is met only in part; an infinite penalty makes it a constraint.
 #pragma once
 
+#include <optional>
+
 #include "hessian.h"
 #include "sinkhorn.h"
 
@@ -16,6 +18,7 @@ struct TransportProblem {
   Array<const T> cost;  // [N, M]
   const T *a, *b;       // null for uniform
   double row_penalty, column_penalty;
+  Array<T> plan;  // [N, M], to be written
 };
 
 struct DualPoint {
@@ -23,6 +26,7 @@ struct DualPoint {
   double value;                // over eps, less a constant
   double error;                // L1, as a share of the targets' total
   double noise;                // how far rounding may move an exponent
+  std::optional<double> cost;  // <plan, cost>, if this pass wrote the plan
 };
 
 // (e^(k x) - 1) / k, which is x at k = 0: what a relaxed marginal puts in the place of a potential.
@@ -113,25 +117,31 @@ class Dual {
     return point.value > range / eps + entropy + 1 + point.noise;
   }
 
-  // Writes the plan and the potentials, and returns <plan, cost> and the regularised value.
-  std::pair<double, double> write(const Doubles& u, Array<T> plan, T* f, T* g) {
+  // The dual at `u`, while writing the plan.
+  DualPoint evaluate_and_write(Doubles u) {
     std::vector<Total> costs(parts_);
-    const DualPoint point = pass(u, [&](int part, Index i, const T* row, T factor, T) {
+    DualPoint point = pass(std::move(u), [&](int part, Index i, const T* row, T factor, T) {
       const T scale = factor * mass;
       Vector<T> cost{};
       for_each_vector(problem.cost.row(i), columns, T(0), [&](Index at, Vector<T> value) {
-        cost += load(row + at) > 0 ? load(row + at) * value : Vector<T>{};  // a forbidden pair would give 0 x inf
+        cost += load(row + at) * smaller(value, splat(std::numeric_limits<T>::max()));  // not 0 x inf
       });
       costs[part].sum += double{sum_of(cost)} * scale;
-      std::transform(row, row + columns, plan.row(i), [&](T entry) { return entry * scale; });
+      std::transform(row, row + columns, problem.plan.row(i), [&](T entry) { return entry * scale; });
     });
+    point.cost = total(costs);
+    return point;
+  }
+
+  // For the point that was evaluated last: writes the potentials, and returns the regularised value.
+  double finish(const DualPoint& point, T* f, T* g) const {
     double value = point.value - 1 + mass * std::accumulate(b.begin(), b.end(), 0.0);
     for (Index i = 0; i < rows; ++i) {
       f[i] = -(1 - row_slack()) * (eps * log_sums_[i] - least_[i]);
       if (row_slack() == 0) value += a[i] * least_[i] / eps;
     }
-    for (Index j = 0; j < columns; ++j) g[j] = eps * u[j];
-    return {total(costs), value * eps * mass};
+    for (Index j = 0; j < columns; ++j) g[j] = eps * point.u[j];
+    return value * eps * mass;
   }
 
  private:
@@ -169,7 +179,7 @@ class Dual {
   // Calls visit(part, i, exponentials, factor, their sum) for each row, which is `factor` times the exponentials.
   template <class Visit>
   DualPoint pass(Doubles u, Visit visit) {
-    DualPoint point{std::move(u), Doubles(columns), Doubles(columns), 0, 0, 0};
+    DualPoint point{std::move(u), Doubles(columns), Doubles(columns), 0, 0, 0, {}};
     // What the offsets have in common is added back in double, so that T rounds only their differences.
     double low = kInfinity<double>, high = -low;
     for (Index j = 0; j < columns; ++j)

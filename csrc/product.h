@@ -33,6 +33,7 @@ class PackedWeights {
 
  public:
   static constexpr Index kLineWords = 16;  // in a cache line; a row has whole lines
+  static constexpr Index kPanel = kTileVectors * kLanes<W>;  // classes in a tile
 
   PackedWeights(Index classes, Index width)
       : words_(width / kPerWord), scales_(padded(classes, 0.0f)), panels_(scales_.size() * words_) {}
@@ -55,11 +56,15 @@ class PackedWeights {
     }
   }
 
-  // out [kChunkRows, stride] = one chunk of packed rows times the weights, in whole vectors.
-  void multiply(const Operand* chunk, float* out, Index stride) const {
-    const Index classes = scales_.size();
-    for (Index j = 0; j < classes; j += kTileVectors * kLanes<W>)
-      multiply_panel<kTileVectors>(chunk, j, (classes - j) / kLanes<W>, out, stride);
+  // out = the first `count` rows of `chunk` times the weights. Both are read and written in whole tiles.
+  void multiply(const Operand* chunk, Index count, float* out, Index stride) const {
+    for (Index j = 0; j < Index(scales_.size()); j += kPanel) multiply_panel<kTileVectors>(chunk, count, j, words_, out, stride);
+  }
+
+  // Forward substitution in place, for square weights that are zero to the right of each panel's own columns.
+  void substitute(float* chunk, Index count) const {
+    for (Index j = 0; j < Index(scales_.size()); j += kPanel)
+      multiply_panel<kTileVectors>(chunk, count, j, std::min(j + kPanel, words_), chunk, words_);
   }
 
  private:
@@ -77,20 +82,21 @@ class PackedWeights {
     return std::min({32767 / largest_of(peaks), longest / std::sqrt(sum_of(squares)), 1e15f});
   }
 
+  // Only the first `depth` words of each row count.
   template <int Vectors>
-  void multiply_panel(const Operand* chunk, Index j, Index vectors_left, float* out, Index stride) const {
+  void multiply_panel(const Operand* chunk, Index count, Index j, Index depth, float* out, Index stride) const {
     if constexpr (Vectors > 1)
-      if (vectors_left < Vectors) return multiply_panel<Vectors - 1>(chunk, j, vectors_left, out, stride);
-    for (Index i = 0; i < kChunkRows; i += kTileRows)
-      multiply_tile<Vectors>(chunk + i * words_ * kPerWord, j, out + i * stride + j, stride);
+      if (j + Vectors * kLanes<W> > Index(scales_.size())) return multiply_panel<Vectors - 1>(chunk, count, j, depth, out, stride);
+    for (Index i = 0; i < count; i += kTileRows)
+      multiply_tile<Vectors>(chunk + i * words_ * kPerWord, j, depth, out + i * stride + j, stride);
   }
 
   template <int Vectors>
-  __attribute__((noinline)) void multiply_tile(const Operand* rows, Index j, float* out, Index stride) const {
+  __attribute__((noinline)) void multiply_tile(const Operand* rows, Index j, Index depth, float* out, Index stride) const {
     const Index words = words_;
     const W* panel = &panels_[j * words];
     Vector<W> sums[kTileRows][Vectors] = {};
-    for (Index line = 0; line < words; line += kLineWords) {
+    for (Index line = 0; line < depth; line += kLineWords) {
       // With few classes the features stream from memory: fetch the next tile's rows, in address order.
       UNROLL for (int i = 0; i < kTileRows; ++i)
         __builtin_prefetch(rows + ((words + line) * kTileRows + i * kLineWords) * kPerWord, 0, 2);

@@ -58,7 +58,7 @@ void score(std::vector<Array<const Operand>> features, Array<const float> slopes
       const Index first = chunk * kChunkRows, count = std::min(kChunkRows, rows - first);
       std::fill(fused.begin(), fused.end(), 0.0f);
       for (Index v = 0; v < models; ++v) {
-        packed[v].multiply(features[v].row(first), products.data(), stride);
+        packed[v].multiply(features[v].row(first), count, products.data(), stride);
         for (Index i = 0; penalties && i < count; ++i)
           products[i * stride + labels[first + i]] -= penalties.row(v)[labels[first + i]];
         softmax({products.data(), 1, count, stride}, 0, count, offsets[v].data(), [&](Index i, const auto& row) {

@@ -116,10 +116,16 @@ ALWAYS_INLINE Floats load_floats(const int16_t* from) {
 // Both return `b` where either is NaN, as the x86 instructions do.
 template <class V>
 ALWAYS_INLINE V larger(V a, V b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Floats>) return _mm256_max_ps(a, b);  // with a constant, GCC would compare and blend
+#endif
   return a > b ? a : b;
 }
 template <class V>
 ALWAYS_INLINE V smaller(V a, V b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Floats>) return _mm256_min_ps(a, b);
+#endif
   return a < b ? a : b;
 }
 template <class V>

@@ -70,16 +70,20 @@ ALWAYS_INLINE void sum_scaled_rows(Array<const T> matrix, const T* offsets, int 
 // Returns whether any entry of the plan moved by `tolerance`.
 template <class T>
 bool sweep(Array<const T> scores, Array<const T> potentials, Array<const T> previous, Array<T> peaks, Array<T> sums,
-           Array<T> masses, T tolerance, int threads) {
+           Array<T> masses, T tolerance, bool first, int threads) {
   const Index columns = scores.columns;
   const Scratch<T> offsets = padded_copy(potentials.data, columns, -kInfinity<T>);
   const Scratch<T> old_offsets = padded_copy(previous.data, columns, -kInfinity<T>);
+  // Between two plans with rows of sum 1, no entry moves by more than (1 - its row's largest) (e^(range of steps) - 1).
+  T low = kInfinity<T>, high = -low;
+  for (Index j = 0; j < columns; ++j) low = std::min(low, potentials[j] - previous[j]), high = std::max(high, potentials[j] - previous[j]);
+  const T steady_share = tolerance > 1 ? 0 : first || !(high - low < 10) ? 2 : 1 - tolerance / std::expm1(high - low);
   std::atomic<bool> moved = false;
   const int parts = threads_for(scores.rows * columns, threads);
   sum_scaled_rows(scores, offsets.data(), parts, masses.data, [&](int, Index i, const auto& row) {
     const T share = 1 / row.sum;
     // One entry settles the question, so only the last round pays for the old plan.
-    if (tolerance <= 1 && !moved.load(std::memory_order_relaxed)) {
+    if (!(share > steady_share) && !moved.load(std::memory_order_relaxed)) {
       const T old_share = 1 / sums[i];
       Vector<T> change{};
       for_each_vector(scores.row(i), columns, T(0), [&](Index at, Vector<T> value) {

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -33,14 +33,14 @@ def as_real_tensor(value: Any, name: str) -> Tensor:
 
 
 @contextmanager
-def plain_arithmetic(device: torch.device) -> Iterator[None]:
-    """No autograd and no autocast, whatever the caller has switched on, with `device` as the current one."""
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                yield
-        else:
-            yield
+def plain_arithmetic(device: torch.device, with_autograd: bool = False) -> Iterator[None]:
+    """No autocast and no autograd, whatever the caller has switched on, with `device` as the current one."""
+    no_autocast = (
+        torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+    )
+    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with torch.set_grad_enabled(with_autograd), no_autocast, current:
+        yield
 
 
 def row_lengths(rows: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sota_fast.backends.block import Block
-from sota_fast.backends.transport import Answers, Problems
+from sota_fast.backends.transport import Answers, Gaussians, Problems
 from sota_fast.errors import InputError
 from sota_fast.options import BACKEND_NAMES
 
@@ -26,11 +26,8 @@ class Backend(Protocol):
     def assign(self, cost: Tensor) -> Tensor:
         """Each row's column [N] in the cheapest matching under cost [N, N]. Entries that are not finite count as 0."""
 
-    def log_densities(self, x: Tensor, centre: Tensor, precisions: Tensor, offsets: Tensor, bias: Tensor) -> Tensor:
-        """bias - sum_d precisions_d (x_nd - centre_d - offsets_kd)^2 / 2 as [B, N, K].
-
-        x is [B, N, D], offsets [B, K, D], centre and precisions [B, D], and bias [B].
-        """
+    def log_densities(self, x: Tensor, gaussians: Gaussians) -> Tensor:
+        """[B, N, K] for x [B, N, D]."""
 
 
 def choose(backend: str, device: torch.device | str | None, home: torch.device) -> tuple[BackendName, torch.device]:

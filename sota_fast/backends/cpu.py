@@ -10,7 +10,7 @@ from torch import Tensor
 from sota_fast.backends import native, reference
 from sota_fast.backends.block import TIE, Block, Bonuses, Layout, Matrix, Scoring
 from sota_fast.backends.columns import LEAST_MASS, Columns
-from sota_fast.backends.transport import Answers, Problems
+from sota_fast.backends.transport import Answers, Gaussians, Problems
 from sota_fast.tensors import UNIT_SLACK, round_up
 
 # The M-step drops entries of the plan under this share of their column's mean. That is also the most that a row or
@@ -100,7 +100,12 @@ class CpuBlock(Block):
     def sweep(self, columns: Columns) -> Tensor:
         assert isinstance(columns, CpuColumns)
         columns.moved |= self.kernels.sweep(
-            self.score_array, *columns.arrays[2:4], *self.round_outputs, columns.tolerance, self.threads
+            self.score_array,
+            *columns.arrays[2:4],
+            *self.round_outputs,
+            columns.tolerance,
+            columns.round == 0,
+            self.threads,
         )
         return self.masses
 
@@ -142,9 +147,17 @@ def assign(cost: Tensor) -> Tensor:
     return torch.from_numpy(partners)
 
 
-def log_densities(x: Tensor, centre: Tensor, precisions: Tensor, offsets: Tensor, bias: Tensor) -> Tensor:
-    if x.dtype == torch.float64:  # the library's product is all there is to gain from
-        return reference.log_densities(x, centre, precisions, offsets, bias)
-    out = np.empty((*x.shape[:2], offsets.shape[1]), np.float32)
-    native.kernels().log_densities(*map(_array, (x, centre, precisions, offsets, bias)), out, torch.get_num_threads())
+def log_densities(x: Tensor, gaussians: Gaussians) -> Tensor:
+    if x.dtype == torch.float64:
+        return reference.log_densities(x, gaussians)
+    out = np.empty((*x.shape[:2], gaussians.offsets.shape[1]), np.float32)
+    native.kernels().log_densities(*map(_array, (x, *gaussians)), out, torch.get_num_threads())
     return torch.from_numpy(out)
+
+
+def match(x: Tensor, y: Tensor, tables: Sequence[Tensor | None], scale: float) -> tuple[Tensor, list[Tensor]]:
+    """The exact loss in float32, and its gradients in x and in x's table. `tables` is x's, y's and the labels."""
+    arrays = [_array(given) for given in (x, y, *tables)]
+    gradients = [None if given is None else np.empty_like(given) for given in (arrays[0], arrays[2])]
+    value = native.kernels().match(*arrays, scale, *gradients, torch.get_num_threads())
+    return torch.from_numpy(np.array(value, np.float32)), [torch.from_numpy(g) for g in gradients if g is not None]

@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 from sota_fast.backends.ascent import ascend
 from sota_fast.backends.block import TIE, Block, Bonuses, Scoring
 from sota_fast.backends.columns import Columns
-from sota_fast.backends.transport import Answers, Problems
+from sota_fast.backends.transport import Answers, Gaussians, Problems
 
 # Smaller entries are raised or dropped where that changes no sum: subnormal numbers are slow on many processors.
 LEAST_EXPONENT = -80.0
@@ -120,7 +120,8 @@ def assign(cost: Tensor) -> Tensor:
     return torch.from_numpy(partners).to(cost.device)
 
 
-def log_densities(x: Tensor, centre: Tensor, precisions: Tensor, offsets: Tensor, bias: Tensor) -> Tensor:
-    x, slopes = x - centre[:, None], offsets * precisions[:, None]
+def log_densities(x: Tensor, gaussians: Gaussians) -> Tensor:
+    _, precisions, offsets, bias, _ = gaussians
+    z, slopes = gaussians.whiten(x), offsets * precisions[:, None]
     intercepts = bias[:, None] - (slopes * offsets).sum(2) / 2
-    return torch.baddbmm(intercepts[:, None] - x.square() @ precisions[..., None] / 2, x, slopes.mT)
+    return torch.baddbmm(intercepts[:, None] - z.square() @ precisions[..., None] / 2, z, slopes.mT)

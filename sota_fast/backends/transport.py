@@ -1,12 +1,28 @@
-"""What the back ends take and return for a batch of B stand-alone transport problems."""
+"""What the back ends' stand-alone operations take and return, for a batch of B problems."""
 
 import warnings
 from enum import IntEnum
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from sota_fast.errors import ConvergenceWarning
+
+
+class Gaussians(NamedTuple):
+    """A point's log-density is bias - sum_d precisions_d (z_d - offsets_kd)^2 / 2, where factor z = x - centre."""
+
+    centre: Tensor  # [B, D]
+    precisions: Tensor  # [B, D]
+    offsets: Tensor  # [B, K, D]
+    bias: Tensor  # [B]
+    factor: Tensor | None  # [B, D, D], lower triangular; None for the identity
+
+    def whiten(self, x: Tensor) -> Tensor:
+        """z [B, N, D]."""
+        z = x - self.centre[:, None]
+        return z if self.factor is None else torch.linalg.solve_triangular(self.factor.mT, z, upper=True, left=False)
 
 
 class Status(IntEnum):  # as in csrc/dual.h; a larger one is worse

@@ -10,7 +10,7 @@ from sota_fast.backends import choose, load, reference
 from sota_fast.backends.ascent import ascend
 from sota_fast.backends.block import TIE, Block, Bonuses, Layout, Matrix, Scoring
 from sota_fast.backends.columns import LEAST_MASS, Columns
-from sota_fast.backends.transport import Answers, Problems
+from sota_fast.backends.transport import Answers, Gaussians, Problems
 from sota_fast.kernels import assignment, gaussian, score, sinkhorn, statistics, tiles
 from sota_fast.tensors import round_up
 
@@ -84,6 +84,9 @@ def assign(cost: Tensor) -> Tensor:
     return load(host_backend).assign(cost.to(host)).to(cost.device)
 
 
-def log_densities(x: Tensor, centre: Tensor, precisions: Tensor, offsets: Tensor, bias: Tensor) -> Tensor:
-    kernel = gaussian.log_densities if x.dtype == torch.float32 else reference.log_densities
-    return kernel(x, centre, precisions, offsets, bias)
+def log_densities(x: Tensor, gaussians: Gaussians) -> Tensor:
+    if x.dtype == torch.float64:
+        return reference.log_densities(x, gaussians)
+    if gaussians.factor is not None:
+        x, gaussians = gaussians.whiten(x), gaussians._replace(centre=torch.zeros_like(gaussians.centre))
+    return gaussian.log_densities(x, *gaussians[:4])

@@ -7,10 +7,8 @@ from torch import Tensor
 
 from sota_fast.errors import InputError
 from sota_fast.transport import checks
-from sota_fast.transport.losses import TOLERANCES, joint_points
-from sota_fast.transport.points import Settings, transport
-
-MAX_ROUNDS = 10_000
+from sota_fast.transport.losses import MAX_ROUNDS, TOLERANCES, class_numbers, prompt_features
+from sota_fast.transport.points import Settings, Tables, transport
 
 
 class miniBatchOT(torch.nn.Module):
@@ -54,8 +52,8 @@ class miniBatchOT(torch.nn.Module):
     ) -> Tensor:
         if zero_feature.ndim == 3:
             zero_feature = zero_feature.squeeze(1)
-        tuned, frozen = joint_points(feature, zero_feature, text, zero_text, groundtruth)
+        tuned, frozen, text, zero_text = prompt_features(feature, zero_feature, text, zero_text)
         # Scaling the cost gives the same plan as scaling eps and the penalty the other way.
         penalty = self.tau / self.eta1 if self.methods == "jumbot" else math.inf
         settings = Settings(self.epsilon / self.eta1, penalty, TOLERANCES[tuned.dtype], MAX_ROUNDS, True, "auto")
-        return self.eta1 * transport(tuned, frozen, settings)
+        return transport(tuned, frozen, settings, self.eta1, Tables(text, zero_text, class_numbers(groundtruth, tuned)))

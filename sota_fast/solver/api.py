@@ -12,10 +12,10 @@ from sota_fast.options import DEFAULT_PRESET
 from sota_fast.solver.adaptive import AdaptiveGuide
 from sota_fast.solver.driver import fit
 from sota_fast.solver.guide import Guide
-from sota_fast.solver.knowledge import Knowledge
-from sota_fast.solver.neighbours import find_graph
 from sota_fast.solver.inputs import Inputs
+from sota_fast.solver.knowledge import Knowledge
 from sota_fast.solver.mixtures import Estimator
+from sota_fast.solver.neighbours import find_graph
 from sota_fast.solver.presets import Preset, find_preset
 from sota_fast.solver.rows import Rows, load_blocks
 from sota_fast.solver.solution import Solution
@@ -23,7 +23,7 @@ from sota_fast.tensors import plain_arithmetic, widest_float
 
 # Below it, float32's rounding of score / eps would decide the plan; above it, the plan is uniform.
 EPS_RANGE = (1e-5, 1e5)
-SAMPLE_ROWS = 1024  # from which the features' centres and variances are estimated
+SAMPLE_ROWS = 512  # from which the features' variances and main directions are estimated
 
 
 def solve(

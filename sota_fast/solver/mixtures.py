@@ -20,7 +20,7 @@ from sota_fast.solver.sums import known_sums, second_moments, weighted_sums
 START_ROWS = 8  # a class's first mean is taken from this many of its surest images
 LEAST_VARIANCE = 1e-6  # over the width
 RIDGE = 1e-4  # times the mean variance, added to the diagonal of a full covariance
-LEAST_COUNT = 1e-6  # a class with less of the plan's mass is empty, and keeps its mean
+LEAST_COUNT = 1e-12  # the old mean's weight in the new one, by which an empty class keeps its mean
 # Added where rounding has left a full covariance indefinite, as happens with about one image a class.
 RESCUE_RIDGE = 1e-5
 
@@ -111,10 +111,9 @@ class Estimator:
         if preset.covariance == "full":
             counts, sums = counts.to(self.scatter.dtype), sums.to(self.scatter.dtype)
         counts = counts[:, None]
-        means = torch.add(sums, self.first.means, alpha=preset.mean_rows) if preset.mean_rows else sums
-        means = _unit_length(means) if preset.unit_means else means / (counts + preset.mean_rows)
-        if not preset.mean_rows:
-            means = means.where(counts >= LEAST_COUNT, old.means)
+        anchors, weight = (self.first.means, preset.mean_rows) if preset.mean_rows else (old.means, LEAST_COUNT)
+        means = torch.add(sums, anchors, alpha=weight)
+        means = _unit_length(means) if preset.unit_means else means / (counts + weight)
         covariance = self._variances if preset.covariance == "diagonal" else self._full_covariance
         return Mixtures(means, covariance(means, counts, sums), old.widths)
 

@@ -4,7 +4,6 @@ The features are projected onto their main directions, a tree of median splits c
 group is searched exactly. It reads the inputs, not their 16-bit copies, so that all back ends find the same graph.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -13,12 +12,13 @@ from torch.nn.functional import normalize
 
 from sota_fast.solver.inputs import Inputs
 from sota_fast.solver.rows import Rows
-from sota_fast.tensors import row_lengths, slices, widest_float
+from sota_fast.tensors import round_up, row_lengths, slices, widest_float
 
 NEIGHBOURS = 8
 DIRECTIONS = 96
-DIRECTION_ROWS = 512  # of the sample, from which the directions are found
-GROUP_ROWS = 2048  # at most
+SPLIT_DIRECTIONS = 32  # the first directions hold most of the spread
+# The most rows in a group. Where classes have many images, a small group holds near enough neighbours.
+GROUP_ROWS, SMALL_GROUP_ROWS, MANY_ROWS_A_CLASS = 2048, 512, 256
 ONE_WAY = 0.25  # the weight of a neighbour that does not have the image among its own: it is often of another class
 
 
@@ -32,8 +32,10 @@ class Graph(NamedTuple):
 
 
 def find_graph(inputs: Inputs, sample: list[Tensor], rows: Rows) -> Graph:
-    points = _project(inputs, sample, rows)
-    groups, count, block = _split(points), min(NEIGHBOURS, rows.count - 1), rows.blocks[0]
+    plenty = rows.count > max(GROUP_ROWS, MANY_ROWS_A_CLASS * inputs.classes)
+    levels = ((rows.count - 1) // (SMALL_GROUP_ROWS if plenty else GROUP_ROWS)).bit_length()
+    points = _project(inputs, sample, rows, round_up(rows.count, 1 << levels))
+    groups, count, block = _split(points, levels), min(NEIGHBOURS, rows.count - 1), rows.blocks[0]
     found = []
     for some in slices(0, len(groups), 8 * block.load_elements // groups.shape[1] ** 2):
         members = groups[some]
@@ -50,18 +52,25 @@ def find_graph(inputs: Inputs, sample: list[Tensor], rows: Rows) -> Graph:
     return Graph(neighbours, mutual.to(points.dtype).clamp_(min=ONE_WAY) / NEIGHBOURS)
 
 
-def _project(inputs: Inputs, sample: list[Tensor], rows: Rows) -> Tensor:
-    """Unit points [N padded, DIRECTIONS]. Zeros pad them to a number that halves evenly into groups."""
-    centres = [x.mean(0) for x in sample]
-    spreads = [torch.linalg.vector_norm(x - centre).clamp(min=1e-3) for x, centre in zip(sample, centres, strict=True)]
-    # Every model gets the same spread. One power iteration on a random sketch finds the main directions well enough.
-    z = torch.cat([(x[:DIRECTION_ROWS] - c) / s for x, c, s in zip(sample, centres, spreads, strict=True)], 1)
-    sketch = _fixed_noise(DIRECTION_ROWS, DIRECTIONS, z.device)[: len(z)].to(z.dtype)
-    directions = _orthonormal(z.T @ _orthonormal(z @ (z.T @ sketch))).split(list(inputs.widths))
+def _project(inputs: Inputs, sample: list[Tensor], rows: Rows, count: int) -> Tensor:
+    """Unit points [count, DIRECTIONS]. Those after the images are zeros, which let the groups halve evenly."""
+    z = torch.cat(sample, 1)
+    centres = z.mean(0)
+    parts = z.sub_(centres).split(list(inputs.widths), 1)
+    spreads = [torch.linalg.vector_norm(x, dim=1).norm().clamp(min=1e-3) for x in parts]
+    for x, spread in zip(parts, spreads, strict=True):  # every model gets the same spread
+        x /= spread
+    # The sample is in random order, so sums of its rows make a random sketch. One power iteration on that finds the
+    # main directions well enough.
+    sketch = z[:DIRECTIONS].clone()
+    for some in z[DIRECTIONS:].split(DIRECTIONS):
+        sketch[: len(some)] += some
+    directions = _orthonormal(_orthonormal(sketch @ z.T) @ z).T.split(list(inputs.widths))
 
-    groups = 1 << (-(-rows.count // GROUP_ROWS) - 1).bit_length()
-    points = z.new_zeros(-(-rows.count // groups) * groups, DIRECTIONS)
-    for x, centre, spread, basis in zip(inputs.features, centres, spreads, directions, strict=True):
+    points = z.new_zeros(count, len(sketch))
+    for x, centre, spread, basis in zip(
+        inputs.features, centres.split(list(inputs.widths)), spreads, directions, strict=True
+    ):
         basis = basis / spread
         for some in slices(0, rows.count, rows.blocks[0].load_elements // (4 * x.shape[1])):
             values = x[some].to(z.device).to(z.dtype)
@@ -69,28 +78,23 @@ def _project(inputs: Inputs, sample: list[Tensor], rows: Rows) -> Tensor:
     return normalize(points, eps=1e-6)  # copies of one image leave only rounding, which stays near 0
 
 
-def _split(points: Tensor) -> Tensor:
-    """Row numbers [groups, at most GROUP_ROWS]: groups are halved along their own main direction."""
-    groups = torch.arange(len(points), device=points.device)[None]
-    while groups.shape[1] > GROUP_ROWS:
+def _split(points: Tensor, levels: int) -> Tensor:
+    """Row numbers [2^levels, rows]: groups are halved along their own main direction."""
+    groups, points = torch.arange(len(points), device=points.device)[None], points[:, :SPLIT_DIRECTIONS].contiguous()
+    for _ in range(levels):
         members = points.index_select(0, groups.flatten()).view(*groups.shape, -1)
         members -= members.mean(1, keepdim=True)
-        scatter, axis = members.mT @ members, _fixed_noise(DIRECTIONS, 1, points.device).to(points.dtype)
+        scatter, axis = members.mT @ members, points.new_ones(points.shape[1], 1)
         for _ in range(4):
             axis = normalize(scatter @ axis, dim=1)
         groups = groups.gather(1, (members @ axis)[..., 0].argsort(stable=True)).view(2 * len(groups), -1)
     return groups
 
 
-def _orthonormal(columns: Tensor) -> Tensor:
-    """A basis of their span, by Cholesky. The ridge shrinks directions that are only rounding, and lets any rank pass."""
-    wide = columns.to(widest_float(columns.device))
-    gram = wide.T @ wide
-    gram.diagonal().add_(gram.trace() * max(1e-10, 10 * torch.finfo(gram.dtype).eps) + 1e-30)
-    factor = torch.linalg.cholesky_ex(gram).L
-    return torch.linalg.solve_triangular(factor.T, wide, upper=True, left=False).to(columns.dtype)
-
-
-@cache
-def _fixed_noise(rows: int, columns: int, device: torch.device) -> Tensor:
-    return torch.randn(rows, columns, generator=torch.Generator().manual_seed(0), dtype=torch.float32).to(device)
+def _orthonormal(rows: Tensor) -> Tensor:
+    """A basis of their span, by Cholesky. The ridge lets any rank pass, and shrinks what is only rounding."""
+    wide = rows.to(widest_float(rows.device))
+    gram, identity = wide @ wide.T, torch.eye(len(wide), dtype=wide.dtype, device=wide.device)
+    ridge = gram.trace() * max(1e-9, 10 * torch.finfo(gram.dtype).eps) + 1e-30
+    factor = torch.linalg.cholesky_ex(gram + ridge * identity).L
+    return torch.linalg.solve_triangular(factor, identity, upper=False).to(rows.dtype) @ rows

@@ -86,6 +86,8 @@ def equal_masses(a: Tensor | float, b: Tensor | float) -> None:
 
 
 def batch_shape(**shapes: torch.Size) -> torch.Size:
+    if not any(shapes.values()):
+        return torch.Size()
     try:
         return torch.Size(np.broadcast_shapes(*shapes.values()))
     except ValueError:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from sota_fast.backends import choose, load
+from sota_fast.backends.transport import Gaussians
 from sota_fast.errors import InputError
-from sota_fast.tensors import as_real_tensor, plain_arithmetic, widest_float
+from sota_fast.tensors import as_real_tensor, plain_arithmetic
 from sota_fast.transport import checks
 
 
@@ -29,40 +30,33 @@ def gaussian_log_likelihood(x: Any, means: Any, covariance: Any, backend: str = 
         raise InputError(
             f"x has shape {list(x.shape)} and means {list(means.shape)}; pass [..., N, D] and [..., K, D], neither empty"
         )
-    (rows, width), classes, home = x.shape[-2:], means.shape[-2], x.device
+    width, home = x.shape[-1], x.device
     batch = checks.batch_shape(x=x.shape[:-2], means=means.shape[:-2])
     full = _is_full(covariance.shape, batch, width)
     batch = checks.batch_shape(x=batch, covariance=covariance.shape[: -2 if full else -1])
     name, device = choose(backend, None, home)
     differentiable = torch.is_grad_enabled() and any(value.requires_grad for value in (x, means, covariance))
+    dtype = checks.working_dtype(x, means, covariance)
 
     def flat(tensor: Tensor, dimensions: int) -> Tensor:
-        own = tensor.shape[tensor.ndim - dimensions :]
-        return tensor.expand(batch + own).reshape(-1, *own)
+        own = tensor.shape[-dimensions:]
+        return tensor.expand(batch + own).reshape(-1, *own) if batch else tensor[None]
 
-    with plain_arithmetic(device), torch.set_grad_enabled(differentiable):
-        dtype = checks.working_dtype(x, means, covariance)
+    with plain_arithmetic(device, differentiable):
         x, means, covariance = (value.to(device, dtype) for value in (x, means, covariance))
+        points, centres = flat(x, 2), flat(means, 2)
         # About the means' centre, the expanded square cancels no more than the distances themselves require.
-        centre = means.mean(-2, keepdim=True)
-        _require_finite(centre, "means")
-        points, offsets = x, means - centre
-        if full:
-            whitener, log_determinant = _whitener(covariance)
-            points, offsets = (x - centre) @ whitener, offsets @ whitener
-            centre, precisions = torch.zeros_like(centre), x.new_ones(width)
-        else:
-            precisions, log_determinant = 1 / covariance, covariance.log().sum(-1)
-            if not log_determinant.isfinite().all():
-                raise InputError("covariance must hold finite variances above 0; add a small floor to them")
-        bias = (log_determinant + width * math.log(2 * math.pi)) / -2
-        kernel = load("reference" if differentiable else name).log_densities
-        result = kernel(
-            flat(points, 2), flat(centre[..., 0, :], 1), flat(precisions, 1), flat(offsets, 2), flat(bias, 0)
+        centre, factor = centres.mean(1), flat(_cholesky(covariance), 2) if full else None
+        variances = flat(covariance, 1) if factor is None else factor.diagonal(dim1=1, dim2=2).square()
+        bias = (variances * (2 * math.pi)).log().sum(1) * -0.5
+        gaussians = Gaussians(
+            centre, torch.ones_like(centre) if full else variances.reciprocal(), centres, bias, factor
         )
-        if not result[..., 0].sum().isfinite():  # a bad entry of x spoils its whole row
-            _require_finite(x, "x")
-        return result.view(*batch, rows, classes).to(home)
+        gaussians = gaussians._replace(offsets=gaussians.whiten(centres))
+        result = load("reference" if differentiable else name).log_densities(points, gaussians)
+        if not math.isfinite(result.detach()[..., 0].sum()):  # any bad value spoils a whole row
+            _explain(x, means, covariance, full)
+        return result.view(batch + result.shape[1:]).to(home)
 
 
 def _is_full(shape: torch.Size, batch: torch.Size, width: int) -> bool:
@@ -80,17 +74,25 @@ def _is_full(shape: torch.Size, batch: torch.Size, width: int) -> bool:
     return width > 1 or len(shape) - 1 > len(batch)
 
 
-def _whitener(covariance: Tensor) -> tuple[Tensor, Tensor]:
-    """W with W W' the inverse of `covariance`, and its log-determinant. Factored in float64, which costs little."""
-    _require_finite(covariance, "covariance")
-    if (covariance - covariance.mT).abs().max() > 1e-3 * covariance.abs().max():
-        raise InputError("covariance is not symmetric; pass variances [..., D] or a covariance matrix [..., D, D]")
-    factor, failed = torch.linalg.cholesky_ex(covariance.to(widest_float(covariance.device)))
-    if failed.any():
-        raise InputError("covariance is not positive definite; add a small value to its diagonal")
-    identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-    whitener = torch.linalg.solve_triangular(factor.mT, identity, upper=True)
-    return whitener.to(covariance.dtype), 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1).to(covariance.dtype)
+def _cholesky(covariance: Tensor) -> Tensor:
+    factor, failed = torch.linalg.cholesky_ex(
+        covariance.mT, upper=True
+    )  # in LAPACK's own order, which saves two copies
+    # Only one triangle is read, so a lopsided matrix would pass unseen. Its row sums and column sums would differ.
+    gap = (covariance.sum(-1) - covariance.sum(-2)).abs().amax(-1)
+    if (failed | ~(gap <= 1e-3 * covariance.diagonal(dim1=-2, dim2=-1).sum(-1))).any():
+        _require_finite(covariance, "covariance")
+        fault = "positive definite; add a small value to its diagonal" if failed.any() else "symmetric"
+        raise InputError(f"covariance is not {fault}")
+    return factor.mT
+
+
+def _explain(x: Tensor, means: Tensor, covariance: Tensor, full: bool) -> None:
+    """Raise an error if an input is at fault. If none is, the log-density has rightly overflowed."""
+    for name, values in ("x", x), ("means", means), ("covariance", covariance):
+        _require_finite(values, name)
+    if not full and covariance.min() <= 0:
+        raise InputError("covariance must hold variances above 0; add a small floor to them")
 
 
 def _require_finite(values: Tensor, name: str) -> None:

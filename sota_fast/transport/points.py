@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sota_fast.backends import BackendName, choose, load
+from sota_fast.backends import BackendName, choose, cpu, load
 from sota_fast.backends.transport import Problems, Status
+from sota_fast.errors import InputError
 from sota_fast.tensors import plain_arithmetic
 from sota_fast.transport.sinkhorn import solve_problems
 
@@ -25,12 +26,58 @@ class Settings(NamedTuple):
     backend: str
 
 
-def transport(x: Tensor, y: Tensor, settings: Settings) -> Tensor:
-    """The value for x [N, D] and y [M, D], both float32 or both float64, under uniform weights."""
-    if torch.compiler.is_compiling():
-        return transport_op(x, y, y.requires_grad, *settings)[0]
+class Tables(NamedTuple):
+    """Further coordinates that points share: point i of x goes on with row labels[i] of x's table, and so for y."""
+
+    x: Tensor  # [K, E]
+    y: Tensor
+    labels: Tensor  # [N] int64
+
+
+def transport(x: Tensor, y: Tensor, settings: Settings, scale: float = 1.0, tables: Tables | None = None) -> Tensor:
+    """`scale` times the value for x [N, D] and y [M, D], all float32 or all float64, under uniform weights."""
+    compiling = torch.compiler.is_compiling()
+    try:
+        if not compiling and _can_fuse(x, y, settings, tables):
+            return _FusedExact.apply(x, tables and tables.x, y, tables, scale)
+        if tables:
+            x, y = (torch.cat([p, t.index_select(0, tables.labels)], 1) for p, t in ((x, tables.x), (y, tables.y)))
+    except IndexError:
+        raise InputError("labels must be class numbers, from 0 to the last row of text") from None
     # The operator's dispatch takes as long as a small batch's whole loss, so eager code goes around it.
-    return _Eager.apply(x, y, settings)
+    value = transport_op(x, y, y.requires_grad, *settings)[0] if compiling else _Eager.apply(x, y, settings)
+    return value if scale == 1 else value * scale
+
+
+def _can_fuse(x: Tensor, y: Tensor, settings: Settings, tables: Tables | None) -> bool:
+    if (
+        settings.eps
+        or x.dtype != torch.float32
+        or not x.is_cpu
+        or y.requires_grad
+        or (tables and tables.y.requires_grad)
+    ):
+        return False
+    return choose(settings.backend, None, x.device)[0] == "cpu"
+
+
+class _FusedExact(torch.autograd.Function):
+    """A training step's usual case on the CPU, in one kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, table: Tensor | None, y: Tensor, tables: Tables | None, scale: float) -> Tensor:
+        value, ctx.gradients = cpu.match(x, y, tables or (None, None, None), scale)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivatives()
+        return *[slope * gradient for slope in ctx.gradients], *[None] * (5 - len(ctx.gradients))
+
+
+def _refuse_second_derivatives() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("the transport losses have no second derivative; call backward without create_graph")
 
 
 def _solve(x: Tensor, y: Tensor, wants_y: bool, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
@@ -83,8 +130,8 @@ class _Eager(torch.autograd.Function):
         return value
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivatives()
         return *_gradients(ctx, gradient), None
 
 

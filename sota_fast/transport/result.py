@@ -75,7 +75,7 @@ class TransportResult:
         return self._unflatten(self._answers.summary[row])
 
     def _unflatten(self, tensor: Tensor) -> Tensor:
-        return tensor.view(self._batch + tensor.shape[1:]).to(self._device)
+        return (tensor.unflatten(0, self._batch) if self._batch else tensor[0]).to(self._device)
 
 
 def _weights(given: Tensor | None, potentials: Tensor) -> Tensor:

@@ -126,11 +126,11 @@ def _flatten(
     batch: torch.Size, cost: Tensor, a: Tensor | None, b: Tensor | None, start: Tensor | None, device: torch.device
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """One batch dimension, on `device`. A cost that several problems share is not repeated."""
-    costs, which = cost.reshape(-1, *cost.shape[-2:]), None
+    costs, which = cost[None] if cost.ndim == 2 else cost.flatten(0, -3), None
     if cost.shape[:-2] != batch:
         which = torch.arange(len(costs), device=device).view(cost.shape[:-2]).expand(batch).flatten()
-    a, b, start = (x if x is None else x.expand(*batch, -1).reshape(-1, x.shape[-1]).to(device) for x in (a, b, start))
-    return costs.to(device), which, a, b, start
+    a, b, start = [x if x is None else x.expand(*batch, -1).reshape(-1, x.shape[-1]).to(device) for x in (a, b, start)]
+    return costs if costs.device == device else costs.to(device), which, a, b, start
 
 
 def _explain(answers: Answers, cost: Tensor, batch: torch.Size) -> InputError:

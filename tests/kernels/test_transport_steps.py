@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 
+import sota_fast as sf
 from sota_fast.backends import load, reference
+from sota_fast.backends.transport import Gaussians
 from tests.support import close, uniform
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -45,9 +47,31 @@ def test_assignment_ends_whatever_the_cost_holds(every_variant, bad):
     assert sorted(load(every_variant.backend).assign(cost.to(every_variant.device)).tolist()) == list(range(20))
 
 
-@pytest.mark.parametrize(("count", "rows", "classes", "width"), [(1, 1, 1, 1), (9, 50, 5, 19), (2, 131, 70, 45)])
-def test_log_densities(kernels, count, rows, classes, width):
+@pytest.mark.parametrize(("count", "rows", "classes", "width"), [(1, 1, 1, 1), (9, 50, 5, 19), (2, 131, 70, 109)])
+@pytest.mark.parametrize("full", [False, True])
+def test_log_densities(kernels, count, rows, classes, width, full):
     shapes = (count, rows, width), (count, width), (count, width), (count, classes, width), (count,)
     inputs = [uniform(*shape, seed=seed, dtype=torch.float32) for seed, shape in enumerate(shapes)]
-    found = load(kernels.backend).log_densities(*(x.to(kernels.device) for x in inputs))
-    close(found, reference.log_densities(*(x.double() for x in inputs)), atol=1e-6, rtol=1e-6)
+    inputs.append((uniform(count, width, width, dtype=torch.float32) / 9).tril() + torch.eye(width) if full else None)
+    (x, *ours), (exact_x, *exact) = (
+        [v if v is None else v.to(to) for v in inputs] for to in (kernels.device, torch.float64)
+    )
+    found = load(kernels.backend).log_densities(x, Gaussians(*ours))
+    close(found, reference.log_densities(exact_x, Gaussians(*exact)), atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [1, 7, 131])
+def test_the_fused_exact_losses(kernels, size):
+    kernels.skip_if_interpreted()
+    shapes, results = [(size, 37), (size, 37), (5, 18), (5, 18)], []
+    for backend, device, dtype in (kernels.backend, kernels.device, torch.float32), ("reference", "cpu", torch.float64):
+        inputs = [
+            uniform(*shape, seed=seed).to(device, dtype).requires_grad_(seed % 2 == 0)
+            for seed, shape in enumerate(shapes)
+        ]
+        value = sf.JointOTLoss(backend=backend)(*inputs, torch.arange(size) % 4) + 3 * sf.SeparateOTLoss(
+            backend=backend
+        )(*inputs)
+        results.append([value, *torch.autograd.grad(value, inputs[::2])])
+    for found, exact in zip(*results, strict=True):
+        close(found, exact, atol=5e-7, rtol=1e-6)

@@ -91,7 +91,7 @@ def graph_of(problem, target):
     inputs = Inputs.of(problem.features, problem.logits)
     layout = Layout(inputs.widths, inputs.classes, target.device, torch.float32, precise=False, keep_visual=False)
     rows = Rows(list(load_blocks(inputs, target.backend, layout)))
-    return neighbours.find_graph(inputs, inputs.sample(1024, target.device, torch.float32), rows)
+    return neighbours.find_graph(inputs, inputs.sample(512, target.device, torch.float32), rows)
 
 
 def test_the_search_is_exact_on_few_images(target):
