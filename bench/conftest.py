@@ -1,7 +1,11 @@
+import time
+
 import pytest
 import torch
 
 from bench.ceilings import measure_ceilings
+
+SLOW_SECONDS = 3.0  # a call that takes longer is timed once
 
 
 def pytest_addoption(parser):
@@ -20,15 +24,24 @@ def ceilings(device):
 
 @pytest.fixture
 def time_call(benchmark, device):
-    """Times a call that has already run once, and returns the median in seconds."""
+    """Runs a call once and checks its result. Only then times it, and returns the median in seconds."""
 
     def finished(call):
-        call()
+        result = call()
         if device.type == "cuda":
             torch.cuda.synchronize()
+        return result
 
-    def run(call):
-        benchmark(finished, call)
+    def run(call, check):
+        start = time.perf_counter()
+        result = finished(call)
+        first = time.perf_counter() - start
+        benchmark.extra_info.update(check(result) or {})
+        del result
+        if first < SLOW_SECONDS or device.type == "cuda":  # there the first call may have compiled
+            benchmark(finished, call)
+        else:
+            benchmark.pedantic(finished, (call,))
         return benchmark.stats.stats.median
 
     return run

@@ -33,7 +33,7 @@ def test_log_likelihood(benchmark, time_call, ceilings, device, shape, kind, who
     covariance = root.T @ root / len(root) if kind == "full" else root.var(0)
     call = partial(sf.gaussian_log_likelihood if who == "ours" else product_form, x, means, covariance)
     exact = product_form(x[-500:].double(), means.double(), covariance.double())
-    torch.testing.assert_close(call()[-500:].double(), exact, atol=0, rtol=1e-5)
     benchmark.group = f"gaussian-{kind}-{points}x{classes}x{width}"
     operations = 2 * points * width * classes + (points * width**2 if kind == "full" else 0)
-    benchmark.extra_info["share_of_product_ceiling"] = operations / ceilings.flops / time_call(call)
+    seconds = time_call(call, lambda found: torch.testing.assert_close(found[-500:].double(), exact, atol=0, rtol=1e-5))
+    benchmark.extra_info["share_of_product_ceiling"] = operations / ceilings.flops / seconds

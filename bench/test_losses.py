@@ -27,6 +27,6 @@ def test_joint_loss(benchmark, time_call, device, batch, drift, who):
     tuned = [normalize(x + drift * normalize(torch.randn_like(x))).requires_grad_() for x in frozen]
     inputs = tuned[0], frozen[0], tuned[1], frozen[1], torch.randint(CLASSES, (batch,), device=device)
     loss = sf.JointOTLoss() if who == "ours" else partial(with_pot, pytest.importorskip("ot"))
-    torch.testing.assert_close(loss(*inputs), sf.JointOTLoss(backend="reference")(*inputs))
+    expected = torch.autograd.grad(sf.JointOTLoss(backend="reference")(*inputs), tuned)
     benchmark.group = f"joint-{batch}-{'tuned' if drift < 1 else 'unrelated'}"
-    time_call(lambda: torch.autograd.grad(loss(*inputs), tuned))
+    time_call(lambda: torch.autograd.grad(loss(*inputs), tuned), partial(torch.testing.assert_close, expected))

@@ -44,10 +44,14 @@ def case(request, device):
 @pytest.mark.gpu
 def test_ours(benchmark, time_call, case):
     benchmark.group, cost, eps = case
-    result = sf.sinkhorn(cost, eps=eps, tol=TOLERANCE)
-    assert marginal_error(result.plan, cost.shape) <= TOLERANCE
-    benchmark.extra_info["rounds"] = int(result.iterations.max())
-    time_call(lambda: sf.sinkhorn(cost, eps=eps, tol=TOLERANCE).plan)
+    benchmark.extra_info["rounds"] = int(sf.sinkhorn(cost, eps=eps, tol=TOLERANCE).iterations.max())
+    time_call(lambda: sf.sinkhorn(cost, eps=eps, tol=TOLERANCE).plan, partial(check_error, shape=cost.shape))
+
+
+def check_error(plan, shape):
+    error = marginal_error(plan, shape)
+    assert error <= TOLERANCE
+    return {"marginal_error": error}
 
 
 def fewest_rounds(solve, shape):
@@ -83,4 +87,4 @@ def test_peer(benchmark, time_call, case, peer):
         benchmark.extra_info["rounds"] = rounds = fewest_rounds(solve, cost.shape)
     except RuntimeError as error:
         pytest.skip(f"it fails: {error}")
-    time_call(partial(solve, rounds))
+    time_call(partial(solve, rounds), partial(check_error, shape=cost.shape))

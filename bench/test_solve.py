@@ -36,28 +36,23 @@ def case(request, device):
     return Case(request.param, Workload(shape, device=device).problem())
 
 
-@pytest.mark.parametrize(("preset", "backend"), [("released", "auto"), ("released", "reference")])
+@pytest.mark.parametrize(("preset", "backend"), [("released", "reference"), ("adaptive", "auto"), ("released", "auto")])
 def test_solve(benchmark, time_call, ceilings, case, preset, backend):
-    solve = partial(sf.solve, case.problem.features, case.problem.logits, preset, backend=backend)
-    solution = solve()
-    closeness = check_contract(solution.labels, solution.probabilities, case.exact_plan(preset))
+    def check(solution):
+        return check_contract(solution.labels, solution.probabilities, case.exact_plan(preset)) | {
+            "backend": solution.backend,
+            "accuracy": case.problem.accuracy(solution.labels),
+            "zero_shot_accuracy": case.problem.accuracy(case.problem.zero_shot().argmax(1)),
+        }
+
     benchmark.group = case.name
-    benchmark.extra_info.update(
-        closeness,
-        backend=solution.backend,
-        accuracy=case.problem.accuracy(solution.labels),
-        zero_shot_accuracy=case.problem.accuracy(case.problem.zero_shot().argmax(1)),
-    )
-    del solution
-    benchmark.extra_info["multiple_of_floor"] = time_call(solve) / case.floor(ceilings)
+    seconds = time_call(partial(sf.solve, case.problem.features, case.problem.logits, preset, backend=backend), check)
+    benchmark.extra_info["multiple_of_floor"] = seconds / case.floor(ceilings)
 
 
 def test_yardstick(benchmark, time_call, case):
     if shared.yardstick() is None:
         pytest.skip(f"{shared.FOLDER / 'yardstick.py'} is absent")
-    solve = partial(shared.yardstick().solve, case.problem.features, case.problem.logits)
-    plan = solve()
     benchmark.group = case.name
-    benchmark.extra_info.update(check_contract(plan.argmax(1), plan, case.exact_plan("released")))
-    del plan
-    time_call(solve)
+    solve = partial(shared.yardstick().solve, case.problem.features, case.problem.logits)
+    time_call(solve, lambda plan: check_contract(plan.argmax(1), plan, case.exact_plan("released")))

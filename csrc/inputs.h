@@ -76,7 +76,8 @@ bool softmax_rows(Array<const float> logits, Array<float> posteriors, Array<int3
 
 // For each class, the rows with the largest sum of `posteriors` [U, N, K] over the models, best first. Each thread
 // fills one layer of `values` and `rows` [threads, count, K]; `values` arrives filled with -inf.
-void top_rows(Array<const float> posteriors, Array<float> values, Array<int64_t> rows) {
+// With `least_rest` above 0, the values are the keys of Block.top_rows in backends/block.py.
+void top_rows(Array<const float> posteriors, float least_rest, Array<float> values, Array<int64_t> rows) {
   const Index classes = posteriors.columns, last = values.rows - 1;
   in_parallel(posteriors.rows, values.layers, [&](int part, Index begin, Index end) {
     const auto best = values.layer(part);
@@ -86,6 +87,13 @@ void top_rows(Array<const float> posteriors, Array<float> values, Array<int64_t>
       for (Index u = 0; u < posteriors.layers; ++u)
         for_each_vector(posteriors.layer(u).row(i), classes, 0.0f,
                         [&](Index at, Floats value) { store(&total[at], u ? load(&total[at]) + value : value); });
+      if (const float half = posteriors.layers / 2.0f; least_rest > 0) {
+        const float sure = 1.01f * half;  // two entries may both round to just above a half
+        Floats rest{};
+        for (Index at = 0; at < classes; at += kLanes<float>) rest += load(&total[at]) > sure ? Floats{} : load(&total[at]);
+        const Floats key = splat(half * half / std::max(sum_of(rest), least_rest));
+        for (Index at = 0; at < classes; at += kLanes<float>) store(&total[at], load(&total[at]) > sure ? key : load(&total[at]));
+      }
       const auto enters_at = [&](Index at) { return load(&total[at]) > load(&worst[at]); };
       for_each_true<float>(classes, enters_at, [&](int32_t j) {
         Index rank = last;

@@ -30,24 +30,25 @@ __all__ = [
     "sinkhorn",
     "solve",
 ]
-_MODULES = [
-    ".errors",
-    ".solver.api",
-    ".solver.inputs",
-    ".solver.model",
-    ".transport.gaussian",
-    ".transport.losses",
-    ".transport.sinkhorn",
-]
+_MODULES = {
+    "errors": ("ConvergenceWarning", "InputError"),
+    "solver.api": ("solve",),
+    "solver.inputs": ("ZeroShot",),
+    "solver.model": ("Model", "load"),
+    "solver.solution": ("Solution",),
+    "transport.gaussian": ("gaussian_log_likelihood",),
+    "transport.losses": ("JointOTLoss", "SeparateOTLoss", "ot_loss"),
+    "transport.result": ("TransportResult",),
+    "transport.sinkhorn": ("sinkhorn",),
+}
 
 
 def __getattr__(name: str) -> Any:
     """The names load on first use, so that `sota-fast --help` does not wait for torch."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for module in _MODULES:
-        globals().update({key: value for key, value in vars(import_module(module, __name__)).items() if key in __all__})
-    return globals()[name]
+    for module, names in _MODULES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"{__name__}.{module}"), name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

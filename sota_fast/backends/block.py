@@ -15,8 +15,9 @@ from torch import Tensor
 from sota_fast.backends.columns import Columns
 from sota_fast.tensors import round_up, slices, to_unit_length, widest_float
 
-# Entries of a plan's row within this share of its largest are tied: float32 cannot order them.
-TIE = 2e-4
+# Entries of a plan's row within this share of its largest are tied: a few Sinkhorn rounds cannot order them.
+TIE = 1e-3
+LEAST_REST = 1e-35  # see `Block.top_rows`
 
 
 def padded_width(widths: Sequence[int]) -> int:
@@ -127,12 +128,20 @@ class Block(ABC):
         return torch.stack(values.aminmax()).isfinite().all()
 
     def top_rows(self, count: int) -> tuple[Tensor, Tensor]:
-        """Values and row numbers [any, K], among which are each class's `count` largest of sum_u Y_u."""
-        return self.semantic[..., : self.layout.classes].sum(0).topk(min(count, self.rows), dim=0)
+        """Keys and row numbers [any, K], among which are each class's `count` largest of Z = sum_u Y_u.
+
+        Near its maximum U, rounding makes many rows tie. So above U / 2 the key is U^2 / 4 over the rest of the row,
+        which ranks alike and keeps its digits.
+        """
+        keys = self.semantic[..., : self.layout.classes].sum(0)
+        peaks, classes = keys.max(1, keepdim=True)
+        rest = keys.scatter_(1, classes, 0).sum(1, keepdim=True).clamp_(min=LEAST_REST)
+        keys.scatter_(1, classes, torch.where(peaks > rest, len(self.semantic) ** 2 / 4 / rest, peaks))
+        return keys.topk(min(count, self.rows), dim=0)
 
     @staticmethod
     def nearest(points: Tensor, count: int) -> Tensor:
-        """Within each group of points [groups, N, D], each point's `count` largest dot products, as [groups, N, count]."""
+        """For points [groups, N, D]: the `count` of its group with the largest dot products, as [groups, N, count]."""
         return (points @ points.mT).topk(count).indices
 
     def favourites(self) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sota_fast.backends import native, reference
-from sota_fast.backends.block import TIE, Block, Bonuses, Layout, Matrix, Scoring
+from sota_fast.backends.block import LEAST_REST, TIE, Block, Bonuses, Layout, Matrix, Scoring
 from sota_fast.backends.columns import LEAST_MASS, Columns
 from sota_fast.backends.transport import Answers, Gaussians, Problems
 from sota_fast.tensors import UNIT_SLACK, round_up
@@ -72,7 +72,7 @@ class CpuBlock(Block):
         return self.kernels.softmax_rows(_array(values), posteriors, votes, self.threads)
 
     def top_rows(self, count: int) -> tuple[Tensor, Tensor]:
-        return _top_of_columns(self.semantic, count)
+        return _top_of_columns(self.semantic, count, LEAST_REST)
 
     @staticmethod
     def nearest(points: Tensor, count: int) -> Tensor:
@@ -123,17 +123,17 @@ class CpuBlock(Block):
 block_type = CpuBlock
 
 
-def _top_of_columns(matrices: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _top_of_columns(matrices: Tensor, count: int, least_rest: float = 0) -> tuple[Tensor, Tensor]:
     """Values and row numbers [threads x count, K], among which are each column's largest in the sum of `matrices`."""
     values = np.full((torch.get_num_threads(), count, matrices.shape[-1]), -np.inf, np.float32)
     rows = np.zeros(values.shape, np.int64)
-    native.kernels().top_rows(matrices.numpy(), values, rows)
+    native.kernels().top_rows(matrices.numpy(), least_rest, values, rows)
     return torch.from_numpy(values).flatten(0, 1), torch.from_numpy(rows).flatten(0, 1)
 
 
 def solve_transport(problems: Problems) -> Answers:
     cost, *vectors = map(_array, problems[:5])
-    count, rows, columns = len(cost if vectors[0] is None else vectors[0]), *cost.shape[1:]
+    count, (_, rows, columns) = len(cost if vectors[0] is None else vectors[0]), cost.shape
     outputs = [np.empty(shape, cost.dtype) for shape in ((count, rows, columns), (count, rows), (count, columns))]
     outputs.append(np.empty((5, count)))
     worst = native.kernels().solve_transport(cost, *vectors, *problems[5:], *outputs, torch.get_num_threads())

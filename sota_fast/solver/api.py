@@ -66,8 +66,9 @@ def solve(
     name, place = choose(backend, device, inputs.device)
     precise = config.covariance == "full"  # its inverse would magnify the rounding of 16-bit features
     dtype = inputs.dtype_on(name)
-    if precise and inputs.rows < 2 * inputs.classes:
-        # Classes then share images and means, and log-likelihoods reach 1e7: float32 would choose among them at random.
+    if precise and inputs.rows < inputs.classes + max(inputs.classes, *inputs.widths):
+        # The covariance is then singular but for its ridge, and log-likelihoods reach 1e7. Among classes that share an
+        # image, float32 would choose at random.
         name, dtype = "reference", widest_float(place)
     layout = Layout(inputs.widths, inputs.classes, place, dtype, precise, objective or config.weighting == "overlap")
     knowledge = Knowledge.of(known_labels, class_prior, inputs.rows, layout)

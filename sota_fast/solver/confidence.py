@@ -51,7 +51,7 @@ def estimate_confidence(
 
 
 def _row_figures(block: Block, potentials: Tensor, counts: Tensor) -> Tensor:
-    """[N, 3 + U]: the label's score, the best other score, zero-shot's mass on filled classes, each Y_u at the label."""
+    """[N, 3 + U]: the label's score, the next score, zero-shot's mass on filled classes, each Y_u at the label."""
     classes, parts = len(counts), []
     for rows in slices(0, block.rows, block.load_elements // classes):
         scores, semantic = block.scores[rows, :classes] + potentials, block.semantic[:, rows, :classes]
@@ -63,7 +63,7 @@ def _row_figures(block: Block, potentials: Tensor, counts: Tensor) -> Tensor:
 
 
 def _class_means(values: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """For each image, the mean of `values` in its class. In fixed point, so that a GPU's order of adding is no matter."""
+    """For each image, the mean of `values` in its class. In fixed point, which adds alike in any order."""
     pairs = torch.stack([(values * 2**24).long(), torch.ones_like(labels)], 1)
     sums = pairs.new_zeros(classes, 2).index_add_(0, labels, pairs).to(values.dtype)
     return (sums[:, 0] / sums[:, 1] / 2**24)[labels]

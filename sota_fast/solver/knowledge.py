@@ -46,7 +46,8 @@ class Knowledge:
         """Make every Y_u certain of the known labels, so that the first means are taken from those images."""
         if len(self.rows):
             local, classes = self.within(block)
-            block.semantic[:, local] = 0
+            doubt = (1 + (local + block.start) / (self.rows[-1] + 1)) * 1e-30  # orders a class's known images
+            block.semantic[:, local, : block.layout.classes] = doubt[:, None].to(block.layout.dtype)
             block.semantic[:, local, classes] = 1
 
 

@@ -48,7 +48,7 @@ class Mixtures:
         return means, [c[(slice(width),) * c.ndim] for c, width in zip(self.covariance, self.widths, strict=True)]
 
     def linear_form(self, temperatures: Tensor) -> tuple[Tensor, Tensor]:
-        """Slopes [V, K, W] and intercepts [V, K] of the log-likelihood over `temperatures` [V], less its terms in x alone.
+        """Slopes [V, K, W] and intercepts [V, K] of log-likelihood / temperature, less its terms in x alone.
 
         With d = mean - centre, that is (x - centre - d / 2)' inverse(covariance) d. Taking the centre out keeps the
         slopes short, and with them the rounding error of a 16-bit product.

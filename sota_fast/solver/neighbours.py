@@ -62,8 +62,9 @@ def _project(inputs: Inputs, sample: list[Tensor], rows: Rows, count: int) -> Te
         x /= spread
     # The sample is in random order, so sums of its rows make a random sketch. One power iteration on that finds the
     # main directions well enough.
-    sketch = z[:DIRECTIONS].clone()
-    for some in z[DIRECTIONS:].split(DIRECTIONS):
+    sketch, *others = z[: max(len(z) - 1, 1)].split(DIRECTIONS)  # all centred rows would add up to 0
+    sketch = sketch.clone()
+    for some in others:
         sketch[: len(some)] += some
     directions = _orthonormal(_orthonormal(sketch @ z.T) @ z).T.split(list(inputs.widths))
 

@@ -25,7 +25,7 @@ class Preset:
 
 PRESETS = {
     "adaptive": Preset(
-        temperature=None, tolerance=1e-3, tolerance_per_row=0.0, data_variance=0.5, mean_rows=0.1, variance_rows=20.0
+        temperature=None, tolerance=1e-4, tolerance_per_row=0.0, data_variance=0.5, mean_rows=0.1, variance_rows=20.0
     ),
     "released": Preset(),
     "paper": Preset(covariance="full", unit_means=False, temperature=1.0, weighting="overlap"),

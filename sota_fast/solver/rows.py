@@ -45,9 +45,10 @@ class Rows:
     def top(self, count: int) -> tuple[Tensor, Tensor]:
         """Values and row numbers [count, K] of each class's largest entries of sum_u Y_u."""
         found = [block.top_rows(count) for block in self.blocks]
-        values, order = torch.cat([values for values, _ in found]).topk(min(count, self.count), dim=0)
+        keys, order = torch.cat([keys for keys, _ in found]).topk(min(count, self.count), dim=0)
         rows = torch.cat([rows + block.start for block, (_, rows) in zip(self.blocks, found, strict=True)])
-        return values, rows.gather(0, order)
+        half = len(self.blocks[0].semantic) / 2
+        return keys.where(keys <= half, 2 * half - half**2 / keys), rows.gather(0, order)
 
     def balance(self, log_targets: Tensor, rounds: int, tolerance: float) -> Columns:
         """The authors' Sinkhorn, on exp(scores - row maximum) scaled to a total of N.

@@ -28,7 +28,8 @@ def gaussian_log_likelihood(x: Any, means: Any, covariance: Any, backend: str = 
     x, means, covariance = (as_real_tensor(value, name) for name, value in given.items())
     if x.ndim < 2 or means.ndim < 2 or x.shape[-1] != means.shape[-1] or 0 in (*x.shape, *means.shape):
         raise InputError(
-            f"x has shape {list(x.shape)} and means {list(means.shape)}; pass [..., N, D] and [..., K, D], neither empty"
+            f"x has shape {list(x.shape)} and means {list(means.shape)}; "
+            "pass [..., N, D] and [..., K, D], with no empty dimension"
         )
     width, home = x.shape[-1], x.device
     batch = checks.batch_shape(x=x.shape[:-2], means=means.shape[:-2])
@@ -78,7 +79,7 @@ def _cholesky(covariance: Tensor) -> Tensor:
     factor, failed = torch.linalg.cholesky_ex(
         covariance.mT, upper=True
     )  # in LAPACK's own order, which saves two copies
-    # Only one triangle is read, so a lopsided matrix would pass unseen. Its row sums and column sums would differ.
+    # Only one triangle is read, so a lopsided matrix would pass unseen, but for its row and column sums.
     gap = (covariance.sum(-1) - covariance.sum(-2)).abs().amax(-1)
     if (failed | ~(gap <= 1e-3 * covariance.diagonal(dim1=-2, dim2=-1).sum(-1))).any():
         _require_finite(covariance, "covariance")

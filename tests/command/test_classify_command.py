@@ -28,7 +28,8 @@ def test_the_accuracy_stands_beside_zero_shots(classify, make_images):
     """One of the greens is slightly more red than green, but lies with its class."""
     reds = {f"red/{n}.png": f"rgb(250, {5 * n}, 20)" for n in range(4)}
     greens = {f"green/{n}.png": f"rgb({red}, 200, 20)" for n, red in enumerate((150, 160, 170, 203))}
-    assert "100.0% (zero-shot 87.5%)" in classify(make_images(reds | greens), "--classes", "Red,Green").out
+    run = classify(make_images(reds | greens), "--classes", "Red,Green", "--preset", "released")
+    assert "100.0% (zero-shot 87.5%)" in run.out
 
 
 def test_other_subfolders_give_no_accuracy(classify, make_images):

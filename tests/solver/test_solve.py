@@ -27,6 +27,14 @@ def test_absent_classes_whose_columns_underflow(target, preset):
     target.check(problem, preset)
 
 
+@each_preset
+def test_logits_so_sharp_that_probabilities_round_to_one(target, preset):
+    problem = make_problem(600, 6)
+    problem.logits[0] *= 3
+    assert (problem.zero_shot() == 1).sum(0).min() > 8
+    target.check(problem, preset)
+
+
 def test_it_corrects_prompts_that_favour_some_classes():
     problem = make_problem(2000, 40, (256,), (384,))
     problem.logits[0] += torch.linspace(-4, 4, 40)
@@ -113,7 +121,7 @@ def test_the_solution_is_consistent(target):
 def test_the_objective_never_falls_with_fixed_mixtures_and_converged_sinkhorn():
     problem = make_problem(60, 5, (30, 30, 30), ())
     problem = replace(problem, features=[torch.ones(60, 4)])  # every class gets the same mean, for good
-    converged = replace(PRESETS["paper"], rounds=3000, tolerance=1e-14)
+    converged = replace(PRESETS["paper"], rounds=3000, tolerance_per_row=1e-14)
     objectives = [step.objective for step in solve_exactly(problem, converged, eps=0.5, objective=True).history]
     assert objectives[-1] > objectives[0] + 1e-3
     assert torch.tensor(objectives, dtype=torch.float64).diff().min() > -1e-8

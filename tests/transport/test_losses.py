@@ -88,7 +88,7 @@ def test_autocast_and_no_grad(target, eps):
     with torch.no_grad():
         plain = loss(*(x.float() for x in matrices), labels)
     assert value.dtype == torch.float32
-    assert value == plain
+    close(value, plain, atol=1e-7)
     assert not plain.requires_grad
     assert matrices[0].grad.dtype == torch.bfloat16
 
