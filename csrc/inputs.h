@@ -87,11 +87,10 @@ void top_rows(Array<const float> posteriors, float least_rest, Array<float> valu
       for (Index u = 0; u < posteriors.layers; ++u)
         for_each_vector(posteriors.layer(u).row(i), classes, 0.0f,
                         [&](Index at, Floats value) { store(&total[at], u ? load(&total[at]) + value : value); });
-      if (const float half = posteriors.layers / 2.0f; least_rest > 0) {
-        const float sure = 1.01f * half;  // two entries may both round to just above a half
+      if (const float sure = 0.6f * posteriors.layers; least_rest > 0) {
         Floats rest{};
         for (Index at = 0; at < classes; at += kLanes<float>) rest += load(&total[at]) > sure ? Floats{} : load(&total[at]);
-        const Floats key = splat(half * half / std::max(sum_of(rest), least_rest));
+        const Floats key = splat(sure * (posteriors.layers - sure) / std::max(sum_of(rest), least_rest));
         for (Index at = 0; at < classes; at += kLanes<float>) store(&total[at], load(&total[at]) > sure ? key : load(&total[at]));
       }
       const auto enters_at = [&](Index at) { return load(&total[at]) > load(&worst[at]); };

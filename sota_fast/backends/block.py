@@ -130,13 +130,13 @@ class Block(ABC):
     def top_rows(self, count: int) -> tuple[Tensor, Tensor]:
         """Keys and row numbers [any, K], among which are each class's `count` largest of Z = sum_u Y_u.
 
-        Near its maximum U, rounding makes many rows tie. So above U / 2 the key is U^2 / 4 over the rest of the row,
+        Near its maximum U, rounding makes many rows tie. So above 0.6 U the key is 0.24 U^2 over the rest of the row,
         which ranks alike and keeps its digits.
         """
-        keys = self.semantic[..., : self.layout.classes].sum(0)
+        keys, total = self.semantic[..., : self.layout.classes].sum(0), len(self.semantic)
         peaks, classes = keys.max(1, keepdim=True)
         rest = keys.scatter_(1, classes, 0).sum(1, keepdim=True).clamp_(min=LEAST_REST)
-        keys.scatter_(1, classes, torch.where(peaks > rest, len(self.semantic) ** 2 / 4 / rest, peaks))
+        keys.scatter_(1, classes, torch.where(peaks > 0.6 * total, 0.24 * total**2 / rest, peaks))
         return keys.topk(min(count, self.rows), dim=0)
 
     @staticmethod

@@ -47,8 +47,8 @@ class Rows:
         found = [block.top_rows(count) for block in self.blocks]
         keys, order = torch.cat([keys for keys, _ in found]).topk(min(count, self.count), dim=0)
         rows = torch.cat([rows + block.start for block, (_, rows) in zip(self.blocks, found, strict=True)])
-        half = len(self.blocks[0].semantic) / 2
-        return keys.where(keys <= half, 2 * half - half**2 / keys), rows.gather(0, order)
+        total = len(self.blocks[0].semantic)
+        return keys.where(keys <= 0.6 * total, total - 0.24 * total**2 / keys), rows.gather(0, order)
 
     def balance(self, log_targets: Tensor, rounds: int, tolerance: float) -> Columns:
         """The authors' Sinkhorn, on exp(scores - row maximum) scaled to a total of N.

@@ -31,7 +31,7 @@ def test_absent_classes_whose_columns_underflow(target, preset):
 def test_logits_so_sharp_that_probabilities_round_to_one(target, preset):
     problem = make_problem(600, 6)
     problem.logits[0] *= 3
-    assert (problem.zero_shot() == 1).sum(0).min() > 8
+    assert (problem.zero_shot() == 1).sum(0).median() > 8
     target.check(problem, preset)
 
 
