@@ -7,6 +7,7 @@
 #include "gaussian.h"
 #include "inputs.h"
 #include "matching.h"
+#include "mixtures.h"
 #include "score.h"
 #include "sinkhorn.h"
 #include "statistics.h"
@@ -66,6 +67,8 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   define("sweep", &sweep<float>);
   define("rescale", &rescale);
   define("statistics", &statistics<int16_t>, &statistics<float>);
+  define("unit_means", &unit_means);
+  define("linear_form", &linear_form);
   define("solve_transport", &solve_transport<float>, &solve_transport<double>);
   define("log_densities", &log_densities);
   define("match", &match);

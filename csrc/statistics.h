@@ -4,49 +4,10 @@
 // a running sum once, taken out if it moves, and otherwise never read. Only the soft rows are summed afresh.
 #pragma once
 
-#include "product.h"
 #include "softmax.h"
+#include "sparse.h"
 
 namespace {
-
-// Rows that are summed together. At most 512, so that float holds a sum of int16 values exactly.
-constexpr Index kGroupRows = 512;
-
-struct Entry {
-  int32_t target;  // class j for a soft row, K + j for the running sum of class j
-  int32_t row;
-  float weight;
-};
-
-// Stable counting sort by target.
-inline void sort_entries(const std::vector<Entry>& entries, Index targets, std::vector<Entry>& sorted) {
-  std::vector<int32_t> starts(targets + 1);
-  for (const Entry& entry : entries) ++starts[entry.target + 1];
-  for (Index at = 0; at < targets; ++at) starts[at + 1] += starts[at];
-  sorted.resize(entries.size());
-  for (const Entry& entry : entries) sorted[starts[entry.target]++] = entry;
-}
-
-// out[from:to] += the weighted sum of the entries' rows of `features`.
-template <class Operand, class Total>
-void add_entries(Array<const Operand> features, const Entry* begin, const Entry* end, Index from, Index to, Total* out) {
-  constexpr Index kVectors = std::min<Index>(8, kWidthStep / kLanes<float>), kStep = kVectors * kLanes<float>;
-  for (Index at = from; at < to; at += kStep) {
-    Floats sums[kVectors] = {};
-    for (const Entry* entry = begin; entry != end; ++entry) {
-      const Operand* row = features.row(entry->row) + at;
-      UNROLL for (int c = 0; c < kVectors; ++c) sums[c] += load_floats(row + c * kLanes<float>) * entry->weight;
-    }
-    UNROLL for (int c = 0; c < kVectors; ++c) {
-      Total* totals = out + at + c * kLanes<float>;
-      if constexpr (std::is_same_v<Total, float>) {
-        store(totals, load(totals) + sums[c]);
-      } else {
-        for (Index lane = 0; lane < kLanes<float>; ++lane) totals[lane] += sums[c][lane];
-      }
-    }
-  }
-}
 
 // The plan is softmax(scores + potentials) by rows; entries under `floors` [K] are dropped and their row rescaled.
 // Writes labels [N], counts [K] and sums [V, K, widest]. `settled` [N] (a class or -1) and `settled_sums` (shaped as
@@ -60,7 +21,7 @@ void statistics(std::vector<Array<const Operand>> features, Array<const float> s
   const Scratch<float> offsets = padded_copy(potentials.data, classes, -kInfinity<float>);
   const Scratch<float> limits = padded_copy(floors.data, classes, kInfinity<float>);
 
-  // Finds the labels and the entries of one group of rows.
+  // Finds the labels and the entries of a group. Target j is class j's fresh sum, and K + j its running one.
   const auto collect = [&](Index group, std::vector<Entry>& entries, RowSoftmax<float>& softmax, Scratch<double>& count) {
     entries.clear();
     const Index begin = group * kGroupRows, end = std::min(rows, begin + kGroupRows);
@@ -104,7 +65,7 @@ void statistics(std::vector<Array<const Operand>> features, Array<const float> s
   std::vector<Scratch<double>> part_counts(threads, Scratch<double>(classes));
   // A batch of groups bounds the entries' memory when the plan is dense.
   const Index batch = std::min(groups, round_up(ceil_div(Index{1} << 23, kGroupRows * classes), threads));
-  std::vector<std::vector<Entry>> sorted(batch);
+  std::vector<SparseGroup> sorted(batch);
   for (Index first = 0; first < groups; first += batch) {
     const Index count = std::min(batch, groups - first);
     in_parallel(count, std::min<Index>(count, threads), [&](int part, Index begin, Index end) {
@@ -112,22 +73,12 @@ void statistics(std::vector<Array<const Operand>> features, Array<const float> s
       RowSoftmax<float> softmax(classes);
       for (Index group = begin; group < end; ++group) {
         collect(first + group, entries, softmax, part_counts[part]);
-        sort_entries(entries, 2 * classes, sorted[group]);
+        sorted[group].assign(entries, classes);
       }
     });
     for_own_columns([&](Index v, Index from, Index to) {
-      for (Index group = 0; group < count; ++group) {
-        const Entry *begin = sorted[group].data(), *last = begin + sorted[group].size();
-        for (const Entry* end; begin != last; begin = end) {
-          const int32_t j = begin->target;
-          end = std::find_if(begin, last, [&](const Entry& entry) { return entry.target != j; });
-          if (j < classes) {
-            add_entries(features[v], begin, end, from, to, sums.layer(v).row(j));
-          } else {
-            add_entries(features[v], begin, end, from, to, settled_sums.layer(v).row(j - classes));
-          }
-        }
-      }
+      for (Index group = 0; group < count; ++group)
+        sorted[group].add(features[v], from, to, sums.layer(v), settled_sums.layer(v));
     });
   }
   for_own_columns([&](Index v, Index from, Index to) {

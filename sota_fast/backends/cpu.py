@@ -82,6 +82,9 @@ class CpuBlock(Block):
             found.append(rows.gather(0, values.topk(count, dim=0).indices).T)
         return torch.stack(found)
 
+    def agreements(self) -> Tensor:
+        return torch.from_numpy((self.votes.numpy() == self.labels.numpy()).sum(1, dtype=np.int32))
+
     def favourites(self) -> Tensor:
         return torch.from_numpy(self.best_classes)
 
@@ -111,12 +114,12 @@ class CpuBlock(Block):
 
     def statistics(self, columns: Columns) -> tuple[Tensor, Tensor]:
         masses = columns.masses.numpy()
-        floors = (masses * (NEGLIGIBLE / masses.sum())).clip(LEAST_ENTRY, 0.5 / len(masses))  # a row keeps its largest
-        self.labels = self.empty(self.rows, dtype=torch.int32)
-        counts, sums = self.empty(len(masses)), self.empty(*self.settled_sums.shape)
+        # At most half of an even share, so that every row keeps its largest entry.
+        floors = np.minimum(masses * (NEGLIGIBLE / sum(masses.tolist())) + LEAST_ENTRY, 0.5 / len(masses))
         plan = self.score_array, columns.potentials.numpy(), floors, TIE
-        outputs = self.labels.numpy(), counts.numpy(), sums.numpy()
+        outputs = np.empty(self.rows, np.int32), np.empty_like(masses), np.empty(self.settled_sums.shape, np.float32)
         self.kernels.statistics(self.packed, *plan, self.settled, self.settled_sums, *outputs, self.threads)
+        self.labels, counts, sums = map(torch.from_numpy, outputs)
         return counts, sums
 
 
@@ -129,6 +132,21 @@ def _top_of_columns(matrices: Tensor, count: int, least_rest: float = 0) -> tupl
     rows = np.zeros(values.shape, np.int64)
     native.kernels().top_rows(matrices.numpy(), least_rest, values, rows)
     return torch.from_numpy(values).flatten(0, 1), torch.from_numpy(rows).flatten(0, 1)
+
+
+def unit_means(sums: Tensor, counts: Tensor, anchors: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+    """See `_unit_means` in solver/mixtures.py."""
+    means, spreads = np.empty(sums.shape, np.float32), np.empty(sums.shape[::2], np.float32)
+    native.kernels().unit_means(*map(_array, (sums, counts, anchors)), weight, means, spreads, torch.get_num_threads())
+    return torch.from_numpy(means), torch.from_numpy(spreads)
+
+
+def linear_form(means: Tensor, variances: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+    """See `Mixtures.linear_form`."""
+    slopes, intercepts = np.empty(means.shape, np.float32), np.empty(means.shape[:2], np.float32)
+    inputs = map(_array, (means, variances, temperatures))
+    native.kernels().linear_form(*inputs, slopes, intercepts, torch.get_num_threads())
+    return torch.from_numpy(slopes), torch.from_numpy(intercepts)
 
 
 def solve_transport(problems: Problems) -> Answers:

@@ -102,7 +102,7 @@ class AdaptiveGuide(Guide):
             mixture_bias, logit_bias = RARE_IN_MIXTURES * rarity, rarity - self.log_masses * (DEBIAS * balanced)
         else:
             self.balanced = balanced = evenness(prior)
-            self.bound = torch.full_like(even, math.inf)
+            self.bound = self.rows.unbounded
             mixture_bias, logit_bias = self.log_targets, self.log_targets - PRIOR_DEBIAS * self.log_masses
         sharpness = SHARPNESS + balanced * max(SHARPNESS_PER_LOG * math.log(len(counts)) - SHARPNESS, 0)
         if prior is None:  # a class of one image is usually real, unless classes are absent and zero-shot is unsure

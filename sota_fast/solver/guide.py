@@ -62,7 +62,7 @@ class Guide:
             answers.warn_unless_solved(problems.tolerance, stacklevel=5)
             potentials = answers.g[0] + room.log()
             potentials = (potentials - potentials.max()).nan_to_num(neginf=-3 * self.span)
-        return rows.pull(potentials, self.log_targets, rows.full(math.inf), 0, self.tolerance)
+        return rows.pull(potentials, self.log_targets, rows.unbounded, 0, self.tolerance)
 
     def update(self, columns: Columns, alpha: Tensor, beta: Tensor) -> None:
         """Take in an iteration's plan, and the models' weights that follow from it."""

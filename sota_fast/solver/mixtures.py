@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from sota_fast.backends import cpu
 from sota_fast.backends.block import padded_width
 from sota_fast.solver.knowledge import KNOWN_WEIGHT, Knowledge
 from sota_fast.solver.presets import Preset
@@ -30,6 +31,7 @@ class Mixtures:
     means: Tensor  # [V, K, W]
     covariance: Tensor  # variances [V, W], or matrices [V, W, W]
     widths: tuple[int, ...]
+    fused: bool = False  # whether the CPU kernels may stand in for the PyTorch below
 
     @classmethod
     def stack(cls, means: Sequence[Tensor], covariances: Sequence[Tensor]) -> "Mixtures":
@@ -53,6 +55,8 @@ class Mixtures:
         With d = mean - centre, that is (x - centre - d / 2)' inverse(covariance) d. Taking the centre out keeps the
         slopes short, and with them the rounding error of a 16-bit product.
         """
+        if self.fused and self.covariance.ndim == 2:
+            return cpu.linear_form(self.means, self.covariance, temperatures)
         centre = self.means.mean(1, keepdim=True)
         offsets = self.means - centre
         if self.covariance.ndim == 2:
@@ -73,7 +77,8 @@ class Estimator:
             layout.device
         )
         self.least_variance = LEAST_VARIANCE * self.inverse_widths
-        self.first = Mixtures(self._first_means(), self._first_variances(sample), layout.widths)
+        fused = isinstance(rows.blocks[0], cpu.CpuBlock)
+        self.first = Mixtures(self._first_means(), self._first_variances(sample), layout.widths, fused)
 
         # The plan counts a known row once. Its further weight is the same in every iteration.
         full = preset.covariance == "full"
@@ -108,19 +113,14 @@ class Estimator:
         preset = self.preset
         if self.known_sums is not None:
             counts, sums = counts + self.knowledge.counts * (KNOWN_WEIGHT - 1), sums + self.known_sums
-        if preset.covariance == "full":
-            counts, sums = counts.to(self.scatter.dtype), sums.to(self.scatter.dtype)
-        counts = counts[:, None]
         anchors, weight = (self.first.means, preset.mean_rows) if preset.mean_rows else (old.means, LEAST_COUNT)
-        means = torch.add(sums, anchors, alpha=weight)
-        means = _unit_length(means) if preset.unit_means else means / (counts + weight)
-        covariance = self._variances if preset.covariance == "diagonal" else self._full_covariance
-        return Mixtures(means, covariance(means, counts, sums), old.widths)
-
-    def _variances(self, means: Tensor, counts: Tensor, sums: Tensor) -> Tensor:
-        """sum_ik T_ik (x_i - m_k)^2 / N, expanded."""
-        spread = (means * counts).sub_(sums, alpha=2).mul_(means).sum(1).add_(self.squares)
-        return spread.div_(self.total + self.preset.variance_rows).clamp_(min=self.least_variance)
+        if preset.covariance == "full":
+            counts, sums = counts.to(self.scatter.dtype)[:, None], sums.to(self.scatter.dtype)
+            means = torch.add(sums, anchors, alpha=weight) / (counts + weight)
+            return Mixtures(means, self._full_covariance(means, counts, sums), old.widths)
+        means, spreads = (cpu.unit_means if old.fused else _unit_means)(sums, counts, anchors, weight)
+        variances = spreads.add_(self.squares).div_(self.total + preset.variance_rows).clamp_(min=self.least_variance)
+        return Mixtures(means, variances, old.widths, old.fused)
 
     def _full_covariance(self, means: Tensor, counts: Tensor, sums: Tensor) -> Tensor:
         """sum_ik T_ik (x_i - m_k)(x_i - m_k)' / N, expanded about the features' centre, where least cancels."""
@@ -130,6 +130,12 @@ class Estimator:
         variances = covariance.diagonal(dim1=1, dim2=2)
         variances += (RIDGE * variances.sum(1, keepdim=True) * self.inverse_widths).clamp(min=self.least_variance)
         return covariance
+
+
+def _unit_means(sums: Tensor, counts: Tensor, anchors: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+    """Means [V, K, W] at unit length, and sum_ik T_ik (x_i - m_k)^2 less its term in x alone, [V, W]."""
+    means = _unit_length(torch.add(sums, anchors, alpha=weight))
+    return means, (means * counts[:, None]).sub_(sums, alpha=2).mul_(means).sum(1)
 
 
 def _unit_length(vectors: Tensor) -> Tensor:

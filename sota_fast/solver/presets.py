@@ -8,8 +8,7 @@ from sota_fast.errors import InputError
 
 @dataclass(frozen=True)
 class Preset:
-    covariance: Literal["diagonal", "full"] = "diagonal"
-    unit_means: bool = True
+    covariance: Literal["diagonal", "full"] = "diagonal"  # about means of unit length, or about plain means
     temperature: float | None = 50.0  # None: the rule is set in each iteration, from how even the classes look
     weighting: Literal["agreement", "overlap"] = "agreement"
     # Sinkhorn stops after `rounds`, or once no entry of the plan moved by tolerance + tolerance_per_row x N.
@@ -28,7 +27,7 @@ PRESETS = {
         temperature=None, tolerance=1e-4, tolerance_per_row=0.0, data_variance=0.5, mean_rows=0.1, variance_rows=20.0
     ),
     "released": Preset(),
-    "paper": Preset(covariance="full", unit_means=False, temperature=1.0, weighting="overlap"),
+    "paper": Preset(covariance="full", temperature=1.0, weighting="overlap"),
 }
 
 

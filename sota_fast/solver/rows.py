@@ -31,6 +31,7 @@ class Rows:
     def __init__(self, blocks: list[Block]) -> None:
         self.blocks, self.layout = blocks, blocks[0].layout
         self.count = sum(block.rows for block in blocks)
+        self.unbounded = self.full(math.inf)
 
     def full(self, value: float, *shape: int) -> Tensor:
         return torch.full(shape, value, dtype=self.layout.dtype, device=self.layout.device)
@@ -56,8 +57,8 @@ class Rows:
         A round scales the columns to exp(`log_targets`), then the rows to 1.
         """
         log_sums = reduce(torch.logaddexp, (block.log_column_sums() for block in self.blocks))
-        previous = (math.log(self.count) - log_sums.exp().sum().log()).expand_as(log_sums).contiguous()
-        return self._scale(log_targets - log_sums, previous, log_targets, self.full(math.inf), rounds, tolerance)
+        previous = log_sums.log_softmax(0).sub_(log_sums).add_(math.log(self.count))  # log(N / the total), K times
+        return self._scale(log_targets - log_sums, previous, log_targets, self.unbounded, rounds, tolerance)
 
     def pull(self, start: Tensor, log_targets: Tensor, bound: Tensor, rounds: int, tolerance: float) -> Columns:
         """Scale the rows to 1 under the potentials `start`, then run rounds that keep them within +-`bound`."""

@@ -1,6 +1,6 @@
 """Compile every Triton kernel configuration for one GPU, without one: python -m tests.kernels.compile_all 90
 
-The launchers run on CPU tensors, and each launch is turned into a compilation with the launch's own specialisation.
+The launchers run on CPU tensors, and each launch stops after its compilation.
 Prints one JSON line a configuration.
 """
 
@@ -16,57 +16,41 @@ import torch
 import triton
 from sota_fast.kernels import assignment, gaussian, sinkhorn, tiles
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from sota_fast.backends import load
 from sota_fast.backends.block import Bonuses, Layout, Scoring
 from sota_fast.solver.rows import Rows
 from tests.support import make_problem
 
-POINTERS = {
-    torch.float16: "*fp16",
-    torch.float32: "*fp32",
-    torch.float64: "*fp64",
-    torch.int16: "*i16",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-}
 
+class AbsentGpu:
+    """As much of a Triton driver as compilation asks for."""
 
-def specialise(kernel, arguments):
-    """What Triton's launcher derives from the arguments: types, constants, and what is divisible by 16."""
-    signature, constants, hints = {}, {}, {}
-    for parameter, value in zip(kernel.params, arguments, strict=True):
-        free = not parameter.do_not_specialize
-        if parameter.is_constexpr or value is None or (free and type(value) is int and value == 1):
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-        elif isinstance(value, float):
-            signature[parameter.name] = "fp32"
-        else:
-            is_tensor = isinstance(value, torch.Tensor)
-            signature[parameter.name] = POINTERS[value.dtype] if is_tensor else "i32"
-            if free and (value.data_ptr() if is_tensor else value) % 16 == 0:
-                hints[parameter.num,] = [["tt.divisibility", 16]]
-    return signature, constants, hints
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
 
 
 def compile_launches(capability):
-    seen = set()
+    triton.runtime.driver.set_active(AbsentGpu(capability))
 
-    def run(kernel, *arguments, grid, warmup, **options):
-        signature, constants, hints = specialise(kernel, arguments)
-        key = repr((kernel.__name__, signature, constants, options))
-        if key in seen:
-            return
-        seen.add(key)
+    def run(kernel, *arguments, grid, warmup, launch=triton.JITFunction.run, **options):
         with contextlib.redirect_stdout(io.StringIO()) as log:
-            target = GPUTarget("cuda", capability, 32)
-            compiled = triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
+            compiled = launch(kernel, *arguments, grid=grid, warmup=True, **options)
+        if not log.getvalue():  # compiled before
+            return
         spills = re.findall(r"(\d+) bytes spill", log.getvalue())
         record = {
             "kernel": kernel.__name__,
-            "constants": constants,
-            "types": sorted({kind for kind in signature.values() if "*fp" in kind}),
+            "constants": {kernel.arg_names[path[0]]: str(value) for path, value in compiled.src.constants.items()},
             "shared": compiled.metadata.shared,
             "registers": int(re.search(r"Used (\d+) registers", log.getvalue())[1]),
             "spilled": sum(map(int, spills)) if spills else None,
@@ -94,6 +78,17 @@ def launch_solver_steps():
             block.statistics(Rows([block]).balance(torch.ones(columns - 3), 1, 0.1))
 
 
+def launch_sizes_of_one():
+    """Triton turns an argument of 1 into a constant, which has other methods than a tensor."""
+    one, layout = torch.ones(1, 1), Layout((1,), 1, torch.device("cpu"), torch.float32, False, False)
+    block = load("triton").block_type([one], [one], slice(0, 1), layout)
+    block.score(Scoring(torch.ones(1, 1, 128), one, torch.ones(2), one, one), Bonuses(one.int(), one))
+    block.statistics(Rows([block]).balance(one[0], 1, 0.1))
+    sinkhorn.weighted_sweep(one[None], one, one, 0.0)
+    gaussian.log_densities(one[None], one, one, one[None], one[0])
+    assignment.assign(one)
+
+
 def launch_transport_steps():
     for dtype, table in tiles.WHOLE_ROWS.items():
         for columns in (*(tile.columns - 3 for tile in table), 8000):
@@ -111,3 +106,4 @@ if __name__ == "__main__":
     compile_launches(int(sys.argv[1]))
     launch_solver_steps()
     launch_transport_steps()
+    launch_sizes_of_one()
