@@ -14,7 +14,7 @@ from sota_fast.backends.transport import Answers, Gaussians, Problems
 from sota_fast.tensors import UNIT_SLACK, round_up
 
 # The M-step drops entries of the plan under this share of their column's mean. That is also the most that a row or
-# a column can lose; real plans lose a hundred times less.
+# a column can lose; typical plans lose a hundredth of that or less.
 NEGLIGIBLE = 1e-3
 LEAST_ENTRY = 1e-12
 

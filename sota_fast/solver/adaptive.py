@@ -30,7 +30,7 @@ SHARPNESS_PER_LOG = 3.0  # at full balance it is at least this x log K: a class 
 DEBIAS, PRIOR_DEBIAS = 0.4, 0.6  # share of a class's log zero-shot mass that is taken from its logits
 RARE_IN_MIXTURES = 5.0  # rare classes are penalised this much more there, as mixtures confirm their own images
 LEAVE_OUT = 3.0  # an image gains about sharpness / count from being in its class's mean; this offsets two fades
-NEIGHBOUR_WEIGHT = 2.0  # times the share of edges whose ends agree, so that a noisy graph counts less
+NEIGHBOUR_WEIGHT = 2.2  # times the square of the share of edges whose ends agree, so that a noisy graph counts less
 TEXT_ROWS = 2.0  # with this many known images in every class, the logits' weight is halved
 EMPTY = 0.1  # added to counts, which keeps logarithms finite
 ALL_ROWS = 48  # up to START_ROWS images all classes start alike and only the logits vote; by this many, all is on
@@ -87,7 +87,7 @@ class AdaptiveGuide(Guide):
         """Each image's neighbours vote for their own labels."""
         votes = self.graph.at_neighbours(labels)
         self.agreement = (votes == labels[:, None]).sum().to(weights.dtype) / max(votes.numel(), 1)
-        self.extra = Bonuses(votes, weights * (self.agreement * (self.fade * NEIGHBOUR_WEIGHT / self.eps)))
+        self.extra = Bonuses(votes, weights * (self.agreement.square() * (self.fade * NEIGHBOUR_WEIGHT / self.eps)))
         if self.pins is not None:
             self.extra = Bonuses(*(torch.cat(pair, 1) for pair in zip(self.extra, self.pins, strict=True)))
 
