@@ -76,9 +76,7 @@ def _is_full(shape: torch.Size, batch: torch.Size, width: int) -> bool:
 
 
 def _cholesky(covariance: Tensor) -> Tensor:
-    factor, failed = torch.linalg.cholesky_ex(
-        covariance.mT, upper=True
-    )  # in LAPACK's own order, which saves two copies
+    factor, failed = torch.linalg.cholesky_ex(covariance.mT, upper=True)  # in LAPACK's order, which saves copies
     # Only one triangle is read, so a lopsided matrix would pass unseen, but for its row and column sums.
     gap = (covariance.sum(-1) - covariance.sum(-2)).abs().amax(-1)
     if (failed | ~(gap <= 1e-3 * covariance.diagonal(dim1=-2, dim2=-1).sum(-1))).any():
