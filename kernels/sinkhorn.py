@@ -195,6 +195,7 @@ class Sweep:
             *(self.scores, g, self.f, self.parts, *weighting, old_g, active, number, tolerance, self.part_count),
             *(*self.shape, self.holds_rows),
             num_warps=self.warps,
+            maxnreg=160,  # left to itself, the assembler can spill to stay at 128
         )
         return self.parts
 

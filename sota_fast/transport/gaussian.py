@@ -69,8 +69,8 @@ def _is_full(shape: torch.Size, batch: torch.Size, width: int) -> bool:
         return False
     if width > 1 and len(shape) - 1 <= len(batch) and batch[-1] == width:
         raise InputError(
-            f"covariance {list(shape)} could be one matrix, or variances for each of {width} problems; give a matrix as "
-            "many dimensions as x (covariance[None]), or turn the variances into matrices (torch.diag_embed)"
+            f"covariance {list(shape)} could be one matrix, or variances for each of {width} problems; "
+            "give a matrix as many dimensions as x (covariance[None]), or turn variances into matrices (diag_embed)"
         )
     return width > 1 or len(shape) - 1 > len(batch)
 
