@@ -1,7 +1,7 @@
 """Compile every Triton kernel configuration for one GPU, without one: python -m tests.kernels.compile_all 90
 
 The launchers run on CPU tensors, and each launch stops after its compilation.
-Prints one JSON line a configuration.
+Prints one JSON line a configuration: first for aligned sizes and then, after a blank line, for sizes of one.
 """
 
 import contextlib
@@ -79,7 +79,7 @@ def launch_solver_steps():
 
 
 def launch_sizes_of_one():
-    """Triton turns an argument of 1 into a constant, which has other methods than a tensor."""
+    """Triton specialises sizes that are no multiple of 16 apart, and their loads cannot be wide."""
     one, layout = torch.ones(1, 1), Layout((1,), 1, torch.device("cpu"), torch.float32, False, False)
     block = load("triton").block_type([one], [one], slice(0, 1), layout)
     block.score(Scoring(torch.ones(1, 1, 128), one, torch.ones(2), one, one), Bonuses(one.int(), one))
@@ -106,4 +106,5 @@ if __name__ == "__main__":
     compile_launches(int(sys.argv[1]))
     launch_solver_steps()
     launch_transport_steps()
+    print(flush=True)
     launch_sizes_of_one()
