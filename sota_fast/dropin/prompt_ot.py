@@ -7,8 +7,9 @@ from torch import Tensor
 
 from sota_fast.errors import InputError
 from sota_fast.transport import checks
-from sota_fast.transport.losses import MAX_ROUNDS, TOLERANCES, class_numbers, prompt_features
+from sota_fast.transport.losses import TOLERANCES, class_numbers, prompt_features
 from sota_fast.transport.points import Settings, Tables, transport
+from sota_fast.transport.sinkhorn import MAX_ROUNDS
 
 
 class miniBatchOT(torch.nn.Module):

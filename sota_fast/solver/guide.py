@@ -14,10 +14,9 @@ from sota_fast.solver.knowledge import PRIOR_TOLERANCE, Knowledge
 from sota_fast.solver.presets import Preset
 from sota_fast.solver.rows import Rows
 from sota_fast.solver.rule import Rule
-from sota_fast.transport.sinkhorn import solve_problems
+from sota_fast.transport.sinkhorn import MAX_ROUNDS, solve_problems
 
 LEAST_TARGET = 1e-12  # stands in for a proportion of 0, whose logarithm the loop needs
-MOST_ROUNDS = 10_000
 
 
 class Guide:
@@ -56,7 +55,7 @@ class Guide:
         potentials = torch.zeros_like(room)
         if unknown.any():
             cost = rows.gather(lambda block: block.scores)[unknown, : len(room)].neg_()
-            limits = 1.0, math.inf, math.inf, PRIOR_TOLERANCE / 4, MOST_ROUNDS
+            limits = 1.0, math.inf, math.inf, PRIOR_TOLERANCE / 4, MAX_ROUNDS
             problems = Problems(cost[None], None, None, (room / room.sum())[None], near.potentials[None], *limits)
             answers = solve_problems(problems, self.backend)
             answers.warn_unless_solved(problems.tolerance, stacklevel=5)

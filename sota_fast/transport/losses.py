@@ -10,10 +10,10 @@ from sota_fast.errors import InputError
 from sota_fast.tensors import as_real_tensor
 from sota_fast.transport import checks
 from sota_fast.transport.points import Settings, Tables, transport
+from sota_fast.transport.sinkhorn import MAX_ROUNDS
 
 # The default marginal error: gradients are then good to about as many digits as the type can keep through a solve.
 TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-9}
-MAX_ROUNDS = 10_000
 
 
 def ot_loss(

@@ -13,6 +13,8 @@ from sota_fast.tensors import as_real_tensor, plain_arithmetic, widest_float
 from sota_fast.transport import checks
 from sota_fast.transport.result import TransportResult
 
+MAX_ROUNDS = 10_000
+
 
 def sinkhorn(
     cost: Any,
@@ -20,7 +22,7 @@ def sinkhorn(
     b: Any = None,
     eps: float = 0.01,
     tol: float = 1e-4,
-    max_iter: int = 10_000,
+    max_iter: int = MAX_ROUNDS,
     init: Any = None,
     penalty: float | tuple[float | None, float | None] | None = None,
     backend: str = "auto",
