@@ -6,6 +6,7 @@
 #include "assignment.h"
 #include "gaussian.h"
 #include "inputs.h"
+#include "linear.h"
 #include "matching.h"
 #include "mixtures.h"
 #include "score.h"
@@ -73,4 +74,7 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   define("log_densities", &log_densities);
   define("match", &match);
   define("assign", &assign<float>, &assign<double>);
+  pybind11::class_<Linear>(module, "Linear", pybind11::module_local())
+      .def(pybind11::init<Array<const float>, int>())
+      .def("apply", &Linear::apply, pybind11::call_guard<pybind11::gil_scoped_release>());
 }

@@ -18,8 +18,33 @@ ALWAYS_INLINE void store_operands(int16_t* to, Floats& value) {
   value = __builtin_convertvector(whole, Floats);
 }
 
-// Scales each row of `features` [N, D] to length kUnit in `packed` [N, D padded], and adds the squares of the unit
-// rows to `squares` [D padded]. A length within `slack` of 1 counts as 1. Returns false if a row is zero or not finite.
+// Scales `row` to length kUnit in `out`, ends that with zeros, and calls visit(offset, vector) on the stored values.
+// A length within `slack` of 1 counts as 1. Returns the row's length; if that is 0 or not finite, `out` means nothing.
+template <class Operand, class Visit>
+ALWAYS_INLINE double pack_row(const float* row, Index width, Operand* out, Index padded_width, float slack, Visit visit) {
+  const auto squared_length = [&](float scale) {
+    Floats total{};
+    for_each_vector(row, width, 0.0f, [&](Index, Floats value) { total += (value * scale) * (value * scale); });
+    return sum_of(total);
+  };
+  float scale = 1, squared = squared_length(scale);
+  if (!(squared > 1e-20f && squared < 1e30f)) {  // the squares left float32's range
+    scale = squared < 1 ? 0x1p80f : 0x1p-80f;
+    squared = squared_length(scale);
+  }
+  const float length = std::sqrt(squared);
+  const float to_unit = std::abs(length / scale - 1) <= slack ? kUnit<Operand> : kUnit<Operand> / length;
+  for_each_vector(row, width, 0.0f, [&](Index at, Floats value) {
+    value = value * scale * to_unit;
+    store_operands(out + at, value);
+    visit(at, value);
+  });
+  std::fill(out + round_up(width, kLanes<float>), out + padded_width, 0);
+  return double{length} / scale;
+}
+
+// Packs the rows of `features` [N, D] into `packed` [N, D padded], and adds the squares of the unit rows to `squares`
+// [D padded]. Returns false if a row is zero or not finite.
 template <class Operand>
 bool pack_features(Array<const float> features, Array<Operand> packed, Array<double> squares, float slack, int threads) {
   const Index width = features.columns;
@@ -28,27 +53,9 @@ bool pack_features(Array<const float> features, Array<Operand> packed, Array<dou
   in_parallel(features.rows, parts.size(), [&](int part, Index begin, Index end) {
     ColumnSums<float> sums(width);
     for (Index i = begin; i < end; ++i) {
-      const float* row = features.row(i);
-      const auto squared_length = [&](float scale) {
-        Floats total{};
-        for_each_vector(row, width, 0.0f, [&](Index, Floats value) { total += (value * scale) * (value * scale); });
-        return sum_of(total);
-      };
-      float scale = 1, squared = squared_length(scale);
-      if (!(squared > 1e-20f && squared < 1e30f)) {  // the squares left float32's range
-        scale = squared < 1 ? 0x1p80f : 0x1p-80f;
-        squared = squared_length(scale);
-      }
-      if (!(squared > 0 && squared < kInfinity<float>)) valid = false;
-      const float length = std::sqrt(squared);
-      const float to_unit = std::abs(length / scale - 1) <= slack ? kUnit<Operand> : kUnit<Operand> / length;
-      Operand* out = packed.row(i);
-      for_each_vector(row, width, 0.0f, [&](Index at, Floats value) {
-        value = value * scale * to_unit;
-        store_operands(out + at, value);
-        sums.add(at, value * value);
-      });
-      std::fill(out + round_up(width, kLanes<float>), out + packed.columns, 0);
+      const auto add_square = [&](Index at, Floats value) { sums.add(at, value * value); };
+      const double length = pack_row(features.row(i), width, packed.row(i), packed.columns, slack, add_square);
+      if (!(length > 0 && length < kInfinity<double>)) valid = false;
       sums.end_row();
     }
     parts[part] = sums.finish();

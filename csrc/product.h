@@ -58,13 +58,18 @@ class PackedWeights {
 
   // out = the first `count` rows of `chunk` times the weights. Both are read and written in whole tiles.
   void multiply(const Operand* chunk, Index count, float* out, Index stride) const {
-    for (Index j = 0; j < Index(scales_.size()); j += kPanel) multiply_panel<kTileVectors>(chunk, count, j, words_, out, stride);
+    for (Index j = 0; j < Index(scales_.size()); j += kPanel) multiply_panel(chunk, count, j, out + j, stride);
+  }
+
+  // The same for the kPanel classes from j on, which start at out's first column.
+  void multiply_panel(const Operand* chunk, Index count, Index j, float* out, Index stride) const {
+    multiply_panel<kTileVectors>(chunk, count, j, words_, out, stride);
   }
 
   // Forward substitution in place, for square weights that are zero to the right of each panel's own columns.
   void substitute(float* chunk, Index count) const {
     for (Index j = 0; j < Index(scales_.size()); j += kPanel)
-      multiply_panel<kTileVectors>(chunk, count, j, std::min(j + kPanel, words_), chunk, words_);
+      multiply_panel<kTileVectors>(chunk, count, j, std::min(j + kPanel, words_), chunk + j, words_);
   }
 
  private:
@@ -88,7 +93,7 @@ class PackedWeights {
     if constexpr (Vectors > 1)
       if (j + Vectors * kLanes<W> > Index(scales_.size())) return multiply_panel<Vectors - 1>(chunk, count, j, depth, out, stride);
     for (Index i = 0; i < count; i += kTileRows)
-      multiply_tile<Vectors>(chunk + i * words_ * kPerWord, j, depth, out + i * stride + j, stride);
+      multiply_tile<Vectors>(chunk + i * words_ * kPerWord, j, depth, out + i * stride, stride);
   }
 
   template <int Vectors>

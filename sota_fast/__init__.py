@@ -4,7 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sota_fast.encoders.precision import MixedPrecision
     from sota_fast.errors import ConvergenceWarning, InputError
+    from sota_fast.prompt.api import evaluate_prompts, tune
+    from sota_fast.prompt.model import PromptedCLIP
+    from sota_fast.prompt.results import compare
     from sota_fast.solver.api import solve
     from sota_fast.solver.inputs import ZeroShot
     from sota_fast.solver.model import Model, load
@@ -19,19 +23,28 @@ __all__ = [
     "ConvergenceWarning",
     "InputError",
     "JointOTLoss",
+    "MixedPrecision",
     "Model",
+    "PromptedCLIP",
     "SeparateOTLoss",
     "Solution",
     "TransportResult",
     "ZeroShot",
+    "compare",
+    "evaluate_prompts",
     "gaussian_log_likelihood",
     "load",
     "ot_loss",
     "sinkhorn",
     "solve",
+    "tune",
 ]
 _MODULES = {
     "errors": ("ConvergenceWarning", "InputError"),
+    "encoders.precision": ("MixedPrecision",),
+    "prompt.api": ("evaluate_prompts", "tune"),
+    "prompt.model": ("PromptedCLIP",),
+    "prompt.results": ("compare",),
     "solver.api": ("solve",),
     "solver.inputs": ("ZeroShot",),
     "solver.model": ("Model", "load"),

@@ -1,11 +1,18 @@
-"""Writing files so that a failure never damages an earlier one."""
+"""Writing files so that a failure never damages an earlier one, and the versioned formats."""
 
+import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from sota_fast.errors import InputError
 
 
 @contextmanager
@@ -22,3 +29,43 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: object) -> None:
+    with atomic_write(path) as draft:
+        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of safetensors file. Its metadata holds `format` and `version`; its tensors are NumPy arrays."""
+
+    name: str
+    version: str
+    description: str
+
+    def write(self, path: str | os.PathLike[str], arrays: dict[str, Any], **metadata: str) -> None:
+        from safetensors.numpy import save
+
+        arrays = {name: array.copy(order="C") for name, array in arrays.items()}  # safetensors ignores strides
+        with atomic_write(path) as draft:
+            draft.write_bytes(save(arrays, {"format": self.name, "version": self.version, **metadata}))
+
+    @contextmanager
+    def reading(self, path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], dict[str, str]]]:
+        """Yield the arrays and the metadata. A missing key or a wrong value in the block means a damaged file."""
+        if not os.path.isfile(path):
+            raise InputError(f"there is no file {path}; give {self.description}")
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                metadata = file.metadata() or {}
+                if metadata.get("format") != self.name:
+                    raise InputError(f"{path} is not {self.description}")
+                if (version := metadata.get("version")) != self.version:
+                    raise InputError(f"{path} has format version {version}; upgrade sota-fast to read it")
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (it is no dict)
+            yield arrays, metadata
+        except InputError:
+            raise
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged or is not {self.description} ({error})") from None

@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Sequence
 
 from sota_fast import __version__
-from sota_fast.cli import classify
+from sota_fast.cli import classify, compare, tune
 from sota_fast.cli.messages import report, reporting_warnings
 from sota_fast.errors import InputError
 
+COMMANDS = {"classify": classify, "tune": tune, "compare": compare}
 EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2  # as argparse's own errors
 EXIT_INTERRUPTED = 130  # as shells report Ctrl-C
@@ -15,10 +16,15 @@ EXIT_INTERRUPTED = 130  # as shells report Ctrl-C
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit code."""
-    parser = argparse.ArgumentParser(prog="sota-fast", description="Label images without training, with SOTA.")
+    parser = argparse.ArgumentParser(
+        prog="sota-fast", description="Label images with SOTA, and tune CLIP's prompts with Prompt-OT."
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    classify.add_arguments(commands.add_parser("classify", help=classify.SUMMARY, description=classify.DESCRIPTION))
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.SUMMARY, description=module.DESCRIPTION)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
     arguments = parser.parse_args(argv)
     try:
         with reporting_warnings():

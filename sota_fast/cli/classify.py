@@ -5,9 +5,10 @@ import textwrap
 from contextlib import nullcontext
 from pathlib import Path
 
-from sota_fast.cli.messages import summarise
+from sota_fast.cli.arguments import add_device, add_quiet
+from sota_fast.cli.messages import summariser
 from sota_fast.encoders.catalog import DEFAULT_VFM, DEFAULT_VLM, VFMS, VLMS
-from sota_fast.labelling.classes import DEFAULT_TEMPLATE
+from sota_fast.encoders.names import DEFAULT_TEMPLATE
 from sota_fast.options import BACKEND_NAMES, DEFAULT_PRESET, PRESET_NAMES
 
 SUMMARY = "label a folder of images"
@@ -15,22 +16,21 @@ DESCRIPTION = "Give each image in a folder one of your class names, and write th
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=run)
     add = parser.add_argument
     add("folder", nargs="?", type=Path, metavar="FOLDER", help="images at any depth (default: a few sample drawings)")
     add("--classes", metavar="A,B,C|FILE", help="names, or a file with one name a line (default: the subfolders)")
     add("--output", type=Path, default="labels.csv", metavar="FILE", help="the CSV to write (default: %(default)s)")
-    add("--quiet", action="store_true", help="print only warnings and errors")
+    add_device(parser)
+    add_quiet(parser)
 
     add = parser.add_argument_group(
         "models",
         f"The first three options can be repeated. Without --vlm, {DEFAULT_VLM} runs, with {DEFAULT_VFM} or the "
         "--vfm that you name.",
     ).add_argument
-    add("--vlm", action="append", default=[], metavar="NAME", help=f"vision-language model: {', '.join(VLMS)}")
+    add("--vlm", action="append", default=[], metavar="NAME", help=f"{', '.join(VLMS)}, or a file of tuned prompts")
     add("--vfm", action="append", default=[], metavar="NAME", help=f"vision-only model: {', '.join(VFMS)}")
     add("--template", action="append", default=[], metavar="TEXT", help=f"prompt (default: {DEFAULT_TEMPLATE!r})")
-    add("--device", help="such as cpu, cuda or cuda:1 (default: cuda if there is one)")
     add("--batch-size", type=int, default=32, metavar="N", help="images encoded at once (default: %(default)s)")
 
     add = parser.add_argument_group("solver").add_argument
@@ -43,10 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     from sota_fast.labelling.sample import sample_folder
     from sota_fast.labelling.table import check_output, write_labels
 
-    def show(heading: str, text: object) -> None:
-        if not arguments.quiet:
-            summarise(heading, text)
-
+    show = summariser(arguments.quiet)
     with sample_folder() if arguments.folder is None else nullcontext(arguments.folder) as folder:
         job = plan_job(folder, arguments.classes, arguments.template, arguments.vlm, arguments.vfm)
         check_output(arguments.output, inputs=job.input_files())

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
@@ -11,7 +11,11 @@ from tqdm import tqdm
 def summarise(heading: str, text: object) -> None:
     """One line of the summary. A name that the terminal's encoding lacks is escaped, and does not end the run."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(f"{heading + ':':<10}{text}".encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(f"{heading + ':':<11}{text}".encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def summariser(quiet: bool) -> Callable[[str, object], None]:
+    return (lambda heading, text: None) if quiet else summarise
 
 
 def report(level: str, message: object) -> None:

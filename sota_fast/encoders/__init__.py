@@ -1,1 +1,1 @@
-"""From image files and prompts to features. `catalog`, `folder` and `images` load without torch."""
+"""From images and prompts to features. `catalog`, `datasets`, `folder`, `images` and `names` load without torch."""

@@ -1,6 +1,6 @@
 """The pretrained models that have short names."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from sota_fast.errors import InputError
@@ -48,14 +48,17 @@ DEFAULT_VLM = "clip-vit-b16"
 DEFAULT_VFM = "dinov2-small"
 
 
-def choose_models(vlms: Sequence[str], vfms: Sequence[str]) -> tuple[list[OpenClipModel], list[TransformersModel]]:
-    """Look up each name once. The defaults fill in only where no VLM is named."""
-    if not vlms:
-        vlms, vfms = [DEFAULT_VLM], vfms or [DEFAULT_VFM]
-    for option, names, known in (("--vlm", vlms, VLMS), ("--vfm", vfms, VFMS)):
-        for name in names:
-            if name not in known:
-                raise InputError(
-                    f"{option}: unknown model {name!r}. --vlm takes {', '.join(VLMS)}; --vfm takes {', '.join(VFMS)}."
-                )
-    return [VLMS[name] for name in dict.fromkeys(vlms)], [VFMS[name] for name in dict.fromkeys(vfms)]
+def find_vlm(name: str) -> OpenClipModel:
+    return VLMS[_known(name, "--vlm", VLMS)]
+
+
+def find_vfm(name: str) -> TransformersModel:
+    return VFMS[_known(name, "--vfm", VFMS)]
+
+
+def _known(name: str, option: str, names: Collection[str]) -> str:
+    if name not in names:
+        raise InputError(
+            f"{option}: unknown model {name!r}. --vlm takes {', '.join(VLMS)}; --vfm takes {', '.join(VFMS)}."
+        )
+    return name

@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from tqdm import tqdm
 
-from sota_fast.encoders.devices import fastest_dtype
 from sota_fast.encoders.images import read_image
+from sota_fast.encoders.precision import MixedPrecision
 from sota_fast.encoders.protocols import ImageEncoder, VisionLanguageEncoder
 from sota_fast.errors import InputError
 
@@ -35,23 +35,22 @@ def encode_images(
     folder: Path,
     paths: Sequence[str],
     encoders: Sequence[ImageEncoder],
-    device: torch.device,
+    precision: MixedPrecision,
     batch_size: int,
     progress: bool = False,
 ) -> EncodedImages:
     """Decode each image once and pass it to every encoder. An unreadable image is logged and left out."""
-    dtype = fastest_dtype(device)
     readable: list[str] = []
     features: dict[int, Tensor] = {}
     with (
         closing(_decode_ahead(folder, paths, encoders, window=2 * batch_size)) as decoded,
         tqdm(total=len(paths), desc="Images", unit="image", disable=not progress) as bar,
-        nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype),
     ):
         while batch := list(islice(decoded, batch_size)):
             inputs = {path: pixels for path, pixels in batch if pixels is not None}
             for m, pixels in enumerate(zip(*inputs.values(), strict=True)):
-                rows = encoders[m].encode_images(torch.stack(pixels).to(device))  # [B, D]
+                with precision():
+                    rows = encoders[m].encode_images(torch.stack(pixels).to(precision.device))  # [B, D]
                 if m not in features:
                     features[m] = torch.empty(len(paths), rows.shape[1])
                 features[m][len(readable) : len(readable) + len(rows)] = normalize(rows.float())

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from sota_fast.encoders.catalog import OpenClipModel, TransformersModel
-from sota_fast.encoders.protocols import ImageEncoder, VisionLanguageEncoder
+from sota_fast.encoders.protocols import ImageEncoder
 
 # open_clip logs a failure and then raises it. Without a handler, Python would print that first copy too.
 logging.getLogger("open_clip").addHandler(logging.NullHandler())
@@ -55,7 +55,7 @@ class TransformersEncoder:
         return self.network(pixel_values=pixels).pooler_output
 
 
-def load_vlm(model: OpenClipModel, device: torch.device, progress: bool = False) -> VisionLanguageEncoder:
+def load_vlm(model: OpenClipModel, device: torch.device, progress: bool = False) -> OpenClipEncoder:
     with _loading(model.name, progress):
         network, transform = open_clip.create_model_from_pretrained(
             model.architecture, model.weights, weights_only=True

@@ -1,20 +1,15 @@
-"""Class names: reading them, and wording them as prompts."""
+"""Reading the user's list of class names."""
 
 import logging
 import os
 import re
-import unicodedata
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from sota_fast.encoders.names import distinct_classes
 from sota_fast.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_TEMPLATE = "a photo of a {}."
-
-# Two letters must come before the capital, so that `SeaLake` splits and `iPod` does not.
-_CAMEL_CASE_JOINT = re.compile(r"(?<=[A-Za-z][a-z])(?=[A-Z])")
 _FILE_NAME = re.compile(r"[^,]*[/\\][^,]*|.*\.(txt|csv|tsv|json|names|xlsx?)", re.IGNORECASE)
 _QUOTED_NAME = re.compile(r'"((?:[^"\x00-\x1f]|"")*)"')
 # Tabs and other control characters, a separator at the end, or the start of JSON, a code fence or an open quote.
@@ -35,31 +30,6 @@ def read_classes(source: str) -> list[str]:
     if len(classes) == 1:
         logger.warning("%r is the only class, so every image gets it; separate several names with commas", *classes)
     return classes
-
-
-def distinct_classes(names: Iterable[str]) -> list[str]:
-    """Keep the first of the names that give one prompt. A repeat would draw a second share of the images."""
-    classes: dict[str, str] = {}
-    for name in names:
-        if (words := spoken(name)) in classes:
-            logger.warning("the class %r repeats %r; they count as one class", name, classes[words])
-        elif words:
-            classes[words] = name
-    return list(classes.values())
-
-
-def spoken(name: str) -> str:
-    """The name as words: `SeaLake` -> `sea lake`, `golden_retriever` -> `golden retriever`."""
-    words = _CAMEL_CASE_JOINT.sub(" ", unicodedata.normalize("NFC", name)).replace("_", " ")
-    return " ".join(words.lower().split())
-
-
-def write_prompts(classes: Sequence[str], templates: Sequence[str]) -> list[list[str]]:
-    """For each class, every template with the spoken name in place of {}."""
-    for template in templates:
-        if "{}" not in template:
-            raise InputError(f"--template: {template!r} has no {{}} for the class name, as in {DEFAULT_TEMPLATE!r}.")
-    return [[template.replace("{}", spoken(name)) for template in templates] for name in classes]
 
 
 def _read_class_file(path: Path) -> list[str]:

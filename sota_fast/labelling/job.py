@@ -4,10 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sota_fast.encoders.catalog import OpenClipModel, TransformersModel, choose_models
+from sota_fast.encoders.catalog import DEFAULT_VFM, DEFAULT_VLM, OpenClipModel, TransformersModel, find_vfm, find_vlm
+from sota_fast.encoders.datasets import subfolder_classes
 from sota_fast.encoders.folder import find_images
-from sota_fast.errors import InputError
-from sota_fast.labelling.classes import DEFAULT_TEMPLATE, distinct_classes, read_classes, spoken, write_prompts
+from sota_fast.encoders.names import DEFAULT_TEMPLATE, write_prompts
+from sota_fast.labelling.classes import read_classes
+from sota_fast.prompt.files import SavedPrompts
+
+Vlm = OpenClipModel | SavedPrompts
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class Job:
     classes: list[str]  # as the user spelled them
     class_source: str | None  # the list or file that named them; None for the subfolders
     prompts: list[list[str]]  # for each class, one prompt a template
-    vlms: list[OpenClipModel]
+    vlms: list[Vlm]
     vfms: list[TransformersModel]
 
     def model_names(self) -> list[str]:
@@ -26,15 +30,12 @@ class Job:
     def input_files(self) -> Iterator[Path]:
         if self.class_source is not None:
             yield Path(self.class_source)
+        yield from (vlm.path for vlm in self.vlms if isinstance(vlm, SavedPrompts))
         yield from (self.folder / path for path in self.paths)
 
-    def true_classes(self, paths: Sequence[str]) -> list[int] | None:
-        """Each image's class index, if every one lies under a subfolder that is named after a class."""
-        index = {spoken(name): k for k, name in enumerate(self.classes)}
-        try:
-            return [index[spoken(_subfolder(path))] for path in paths]
-        except KeyError:
-            return None
+    def prompts_for(self, vlm: Vlm) -> list[list[str]]:
+        """Tuned prompts stand in for the words of their own template, so they keep it."""
+        return write_prompts(self.classes, [vlm.template]) if isinstance(vlm, SavedPrompts) else self.prompts
 
 
 def plan_job(
@@ -47,21 +48,21 @@ def plan_job(
     """`classes` is a list with commas or a file; without it, the folder's subfolders are the classes."""
     models = choose_models(vlms, vfms)
     paths = find_images(folder)
-    names = _subfolder_classes(folder, paths) if classes is None else read_classes(classes)
+    cure = "Name the classes with --classes, such as --classes cat,dog."
+    names = subfolder_classes(folder, paths, cure) if classes is None else read_classes(classes)
     return Job(folder, paths, names, classes, write_prompts(names, templates or [DEFAULT_TEMPLATE]), *models)
 
 
-def _subfolder_classes(folder: Path, paths: Sequence[str]) -> list[str]:
-    cure = "Name the classes with --classes, such as --classes cat,dog."
-    for path in paths:
-        if not _subfolder(path):
-            raise InputError(f"{folder / path} is in no subfolder, so the subfolders cannot be the classes. {cure}")
-    classes = distinct_classes(dict.fromkeys(map(_subfolder, paths)))
-    if len(classes) < 2:
-        raise InputError(f"{folder} has only one subfolder with images, so its subfolders are not classes. {cure}")
-    return classes
+def choose_models(vlms: Sequence[str], vfms: Sequence[str]) -> tuple[list[Vlm], list[TransformersModel]]:
+    """Look up each name once. The defaults fill in only where no VLM is named."""
+    if not vlms:
+        vlms, vfms = [DEFAULT_VLM], vfms or [DEFAULT_VFM]
+    return list(map(_find_vlm_or_prompts, dict.fromkeys(vlms))), list(map(find_vfm, dict.fromkeys(vfms)))
 
 
-def _subfolder(path: str) -> str:
-    """The first folder of a relative path; empty if there is none."""
-    return path.partition("/")[0] if "/" in path else ""
+def _find_vlm_or_prompts(name: str) -> Vlm:
+    if not SavedPrompts.is_meant_by(name):
+        return find_vlm(name)
+    saved = SavedPrompts.read(Path(name))
+    saved.base_model()  # fails now if it cannot be loaded by name
+    return saved

@@ -6,11 +6,17 @@ import torch
 from torch import Tensor
 
 import sota_fast as sf
+from sota_fast.encoders.datasets import subfolder_labels
 from sota_fast.encoders.devices import choose_device
 from sota_fast.encoders.encoding import encode_images, encode_prompts
+from sota_fast.encoders.precision import MixedPrecision
 from sota_fast.encoders.pretrained import load_vfm, load_vlm
+from sota_fast.encoders.protocols import VisionLanguageEncoder
 from sota_fast.errors import InputError
-from sota_fast.labelling.job import Job
+from sota_fast.labelling.job import Job, Vlm
+from sota_fast.prompt.evaluation import PromptedEncoder
+from sota_fast.prompt.files import SavedPrompts
+from sota_fast.prompt.model import PromptedCLIP
 from sota_fast.tensors import slices
 
 _SCORED_ROWS = 4096  # zero-shot scores are taken in blocks, so that no [N, K] matrix is held
@@ -41,7 +47,7 @@ def label_images(
     solution = sf.solve(features, zero_shots, preset=preset, backend=backend, device=solver_device)
 
     accuracy = zero_shot_accuracy = None
-    if (true_classes := job.true_classes(paths)) is not None:
+    if (true_classes := subfolder_labels(paths, job.classes)) is not None:
         accuracy = _accuracy(solution.labels, true_classes)
         zero_shot_accuracy = _accuracy(_zero_shot_labels(zero_shots), true_classes)
     labels = [job.classes[k] for k in solution.labels.tolist()]
@@ -52,12 +58,21 @@ def _encode(
     job: Job, device: torch.device, batch_size: int, progress: bool
 ) -> tuple[list[str], list[Tensor], list[sf.ZeroShot]]:
     """The readable paths, every model's features and each VLM's scores. The models are freed on return."""
-    vlms = [load_vlm(model, device, progress) for model in job.vlms]
+    vlms = [_load_vlm(model, device, progress) for model in job.vlms]
     vfms = [load_vfm(model, device, progress) for model in job.vfms]
-    texts = [encode_prompts(vlm, job.prompts, batch_size, progress) for vlm in vlms]
-    images = encode_images(job.folder, job.paths, [*vlms, *vfms], device, batch_size, progress)
+    texts = [
+        encode_prompts(vlm, job.prompts_for(model), batch_size, progress)
+        for vlm, model in zip(vlms, job.vlms, strict=True)
+    ]
+    images = encode_images(job.folder, job.paths, [*vlms, *vfms], MixedPrecision(device), batch_size, progress)
     zero_shots = [sf.ZeroShot(images.features[m], texts[m], vlm.logit_scale) for m, vlm in enumerate(vlms)]
     return images.paths, images.features, zero_shots
+
+
+def _load_vlm(model: Vlm, device: torch.device, progress: bool) -> VisionLanguageEncoder:
+    if isinstance(model, SavedPrompts):
+        return PromptedEncoder(PromptedCLIP.from_pretrained(model.path, device, progress))
+    return load_vlm(model, device, progress)
 
 
 def _zero_shot_labels(zero_shots: list[sf.ZeroShot]) -> Tensor:

@@ -5,23 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from sota_fast.backends import choose
 from sota_fast.backends.block import Layout
 from sota_fast.errors import InputError
-from sota_fast.files import atomic_write
+from sota_fast.files import Format
 from sota_fast.solver.inputs import Inputs
 from sota_fast.solver.mixtures import Mixtures
 from sota_fast.solver.rows import load_blocks
 from sota_fast.solver.rule import Rule
 from sota_fast.tensors import plain_arithmetic
 
-FORMAT = "sota-fast-model"
-VERSION = "1"
+FORMAT = Format("sota-fast-model", "1", "a sota-fast model")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,10 +45,7 @@ class Model:
         tensors = self.rule.tensors() | {"proportions": self.proportions}
         for v, (means, covariance) in enumerate(zip(self.means, self.covariances, strict=True)):
             tensors |= {f"means.{v}": means, f"covariance.{v}": covariance}
-        tensors = {name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
-        metadata = {"format": FORMAT, "version": VERSION}
-        with atomic_write(path) as temporary:
-            temporary.write_bytes(safetensors.torch.save(tensors, metadata))
+        FORMAT.write(path, {name: value.cpu().numpy() for name, value in tensors.items()})
 
     def __repr__(self) -> str:
         return f"Model({self._describe()})"
@@ -84,22 +78,12 @@ class Model:
 
 def load(path: str | os.PathLike[str]) -> Model:
     """Read a file that `Model.save` wrote."""
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise InputError(f"{path} is not a sota-fast model; pass a file that model.save wrote")
-            if metadata.get("version") != VERSION:
-                raise InputError(f"{path} has format version {metadata.get('version')}; upgrade sota-fast to read it")
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118  (it is no dict)
+    with FORMAT.reading(path) as (arrays, _):
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         models = range(len(tensors["alpha"]))
         means, covariances = ([tensors.pop(f"{name}.{v}") for v in models] for name in ("means", "covariance"))
         proportions = tensors.pop("proportions")
         model = Model(means, covariances, Rule(**tensors), proportions)
-    except InputError:
-        raise
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged or is not a sota-fast model ({error}); save the model again") from None
     if not _is_sound(model):
         raise InputError(f"{path} is damaged: its tensors do not make a model; save the model again")
     return model

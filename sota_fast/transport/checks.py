@@ -36,9 +36,9 @@ def entropy_weight(value: Any, name: str, allow_zero: bool = False) -> float:
     return eps
 
 
-def count(value: Any, name: str) -> int:
-    if not (type(value) is int or isinstance(value, Integral)) or value < 1:
-        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+def count(value: Any, name: str, least: int = 1) -> int:
+    if not (type(value) is int or isinstance(value, Integral)) or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)
 
 

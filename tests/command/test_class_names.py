@@ -1,7 +1,8 @@
 import pytest
 
+from sota_fast.encoders.names import spoken, write_prompts
 from sota_fast.errors import InputError
-from sota_fast.labelling.classes import read_classes, spoken, write_prompts
+from sota_fast.labelling.classes import read_classes
 
 
 @pytest.mark.parametrize(

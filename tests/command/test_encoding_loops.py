@@ -3,11 +3,11 @@ import torch
 from torch.nn.functional import normalize
 
 from sota_fast.encoders import encoding
-from sota_fast.encoders.devices import fastest_dtype
 from sota_fast.encoders.encoding import encode_images, encode_prompts
 from sota_fast.encoders.folder import find_images
+from sota_fast.encoders.precision import MixedPrecision, fastest_dtype
 
-CPU = torch.device("cpu")
+CPU = MixedPrecision("cpu", torch.float32)
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_cpu_uses_bfloat16_only_if_it_is_native(colour_folder, encoder, monkey
 
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
     encoder.encode_images = multiply
-    images = encode_images(colour_folder, ["red/0.png"], [encoder], CPU, batch_size=1)
+    images = encode_images(colour_folder, ["red/0.png"], [encoder], MixedPrecision("cpu"), batch_size=1)
     assert products[0].dtype == dtype
     assert images.features[0].dtype == torch.float32
 

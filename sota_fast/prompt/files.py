@@ -1,0 +1,56 @@
+"""The file of tuned prompts: versioned safetensors that name their model."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sota_fast.encoders.catalog import VLMS, OpenClipModel
+from sota_fast.errors import InputError
+from sota_fast.files import Format
+
+FORMAT = Format("sota-fast-prompts", "1", "a file of tuned prompts")
+
+
+@dataclass(frozen=True, eq=False)
+class SavedPrompts:
+    path: Path
+    model: str
+    template: str
+    text: NDArray[np.float32]  # [depth, tokens, width]
+    vision: NDArray[np.float32]  # [depth, tokens, width]
+    fingerprint: NDArray[np.float32]  # some of the model's weights
+
+    @staticmethod
+    def is_meant_by(name: str | os.PathLike[str]) -> bool:
+        """Whether a name given for a model stands for a file."""
+        return name not in VLMS and (os.path.isfile(name) or str(name).endswith(".safetensors"))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        with FORMAT.reading(path) as (arrays, metadata):
+            parts = [arrays[name] for name in ("text", "vision", "fingerprint")]
+            if [x.ndim for x in parts] != [3, 3, 1] or any(x.dtype != np.float32 for x in parts):
+                raise ValueError("its tensors have the wrong shape or type")
+            if not all(np.isfinite(x).all() for x in parts):
+                raise ValueError("it holds values that are not finite")
+            return cls(path, metadata["model"], metadata["template"], *parts)
+
+    def write(self) -> None:
+        arrays = {"text": self.text, "vision": self.vision, "fingerprint": self.fingerprint}
+        FORMAT.write(self.path, arrays, model=self.model, template=self.template)
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    def base_model(self) -> OpenClipModel:
+        if self.model not in VLMS:
+            raise InputError(
+                f"{self.path} was tuned for {self.model}, which cannot be loaded by name. "
+                "Build a PromptedCLIP on that model, and call its load method."
+            )
+        return VLMS[self.model]
