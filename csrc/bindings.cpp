@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "assignment.h"
+#include "compact.h"
 #include "gaussian.h"
 #include "inputs.h"
 #include "linear.h"
@@ -63,6 +64,13 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   define("pack_features", &pack_features<int16_t>, &pack_features<float>);
   define("softmax_rows", &softmax_rows);
   define("top_rows", &top_rows);
+  pybind11::class_<Slopes<int16_t>>(module, "Int16Slopes", pybind11::module_local())
+      .def(pybind11::init<std::vector<Index>, Array<const float>, int>());
+  pybind11::class_<Slopes<float>>(module, "FloatSlopes", pybind11::module_local())
+      .def(pybind11::init<std::vector<Index>, Array<const float>, int>());
+  define("keep_largest", &keep_largest);
+  define("expand_scores", &expand_scores);
+  define("finish_sums", &finish_sums);
   define("score", &score<int16_t>, &score<float>);
   define("log_column_sums", &log_column_sums<float>);
   define("sweep", &sweep<float>);

@@ -9,17 +9,18 @@
 
 namespace {
 
+// slopes [V, K, W], packed once for all blocks of rows. `widths` are those of the packed features.
 template <class Operand>
-std::vector<PackedWeights<Operand>> pack_slopes(const std::vector<Array<const Operand>>& features,
-                                                Array<const float> slopes, int threads) {
-  std::vector<PackedWeights<Operand>> packed;
-  for (const auto& matrix : features) packed.emplace_back(slopes.rows, matrix.columns);
-  const Index count = slopes.layers * slopes.rows;
-  in_parallel(count, threads_for(count * slopes.columns, threads), [&](int, Index begin, Index end) {
-    for (Index at = begin; at < end; ++at) packed[at / slopes.rows].set_class(at % slopes.rows, slopes.row(at));
-  });
-  return packed;
-}
+struct Slopes {
+  Slopes(std::vector<Index> widths, Array<const float> slopes, int threads) {
+    for (const Index width : widths) models.emplace_back(slopes.rows, width);
+    const Index count = slopes.layers * slopes.rows;
+    in_parallel(count, threads_for(count * slopes.columns, threads), [&](int, Index begin, Index end) {
+      for (Index at = begin; at < end; ++at) models[at / slopes.rows].set_class(at % slopes.rows, slopes.row(at));
+    });
+  }
+  std::vector<PackedWeights<Operand>> models;
+};
 
 // sum += weight x posterior, the latter first tilted by `factors` (whole vectors) and rescaled to 1, if there are any.
 ALWAYS_INLINE void add_posterior(const float* posterior, Index classes, const float* factors, float weight, float* sum) {
@@ -33,19 +34,18 @@ ALWAYS_INLINE void add_posterior(const float* posterior, Index classes, const fl
   });
 }
 
-// features: V packed matrices. slopes [V, K, W], intercepts [V, K], weights [V + U], semantic [U, N, K].
+// features: V packed matrices. intercepts [V, K], weights [V + U], semantic [U, N, K].
 // Optional: factors [U, K]; penalties [V, K] at labels [N]; bonuses [N, J] at bonus_classes [N, J].
 // Writes scores [N, K], their row maxima peaks [N] and argmax favourites [N], each mixture's argmax votes [V, N] and,
 // if given, its posterior visual [V, N, K].
 template <class Operand>
-void score(std::vector<Array<const Operand>> features, Array<const float> slopes, Array<const float> intercepts,
+void score(std::vector<Array<const Operand>> features, const Slopes<Operand>& slopes, Array<const float> intercepts,
            Array<const float> weights, Array<const float> factors, Array<const float> penalties,
            Array<const int32_t> bonus_classes, Array<const float> bonuses, Array<const int32_t> labels,
            Array<const float> semantic, Array<float> scores, Array<float> peaks, Array<int32_t> favourites,
            Array<int32_t> votes, Array<float> visual, int threads) {
   const Index models = features.size(), rows = scores.rows, classes = scores.columns;
   const Index stride = round_up(classes, kLanes<float>), chunks = ceil_div(rows, kChunkRows);
-  const auto packed = pack_slopes(features, slopes, threads);
   std::vector<Scratch<float>> offsets, tilts;
   for (Index v = 0; v < models; ++v) offsets.push_back(padded_copy(intercepts.row(v), classes, -kInfinity<float>));
   for (Index u = 0; u < factors.rows; ++u) tilts.push_back(padded_copy(factors.row(u), classes, 0.0f));
@@ -58,7 +58,7 @@ void score(std::vector<Array<const Operand>> features, Array<const float> slopes
       const Index first = chunk * kChunkRows, count = std::min(kChunkRows, rows - first);
       std::fill(fused.begin(), fused.end(), 0.0f);
       for (Index v = 0; v < models; ++v) {
-        packed[v].multiply(features[v].row(first), count, products.data(), stride);
+        slopes.models[v].multiply(features[v].row(first), count, products.data(), stride);
         for (Index i = 0; penalties && i < count; ++i)
           products[i * stride + labels[first + i]] -= penalties.row(v)[labels[first + i]];
         softmax({products.data(), 1, count, stride}, 0, count, offsets[v].data(), [&](Index i, const auto& row) {

@@ -10,8 +10,9 @@
 namespace {
 
 // The plan is softmax(scores + potentials) by rows; entries under `floors` [K] are dropped and their row rescaled.
-// Writes labels [N], counts [K] and sums [V, K, widest]. `settled` [N] (a class or -1) and `settled_sums` (shaped as
-// sums) carry over between calls. Entries within the share `tie` of a row's largest tie, and the larger score wins.
+// Writes labels [N] and counts [K], and adds the soft rows to sums [V, K, widest]. `settled` [N] (a class or -1) and
+// `settled_sums` (shaped as sums) carry over between calls.
+// Entries within the share `tie` of a row's largest tie, and the larger score wins.
 template <class Operand>
 void statistics(std::vector<Array<const Operand>> features, Array<const float> scores, Array<const float> potentials,
                 Array<const float> floors, float tie, Array<int32_t> settled, Array<double> settled_sums,
@@ -61,7 +62,6 @@ void statistics(std::vector<Array<const Operand>> features, Array<const float> s
     });
   };
 
-  std::fill_n(sums.data, sums.layers * sums.rows * sums.columns, 0.0f);
   std::vector<Scratch<double>> part_counts(threads, Scratch<double>(classes));
   // A batch of groups bounds the entries' memory when the plan is dense.
   const Index batch = std::min(groups, round_up(ceil_div(Index{1} << 23, kGroupRows * classes), threads));
@@ -81,14 +81,15 @@ void statistics(std::vector<Array<const Operand>> features, Array<const float> s
         sorted[group].add(features[v], from, to, sums.layer(v), settled_sums.layer(v));
     });
   }
-  for_own_columns([&](Index v, Index from, Index to) {
-    for (Index j = 0; j < classes; ++j) {
-      float* out = sums.layer(v).row(j);
-      const double* running = settled_sums.layer(v).row(j);
-      for (Index at = from; at < to; ++at) out[at] = (out[at] + running[at]) * (1.0 / kUnit<Operand>);
-    }
-  });
   add_parts(part_counts, counts.data, classes);
+}
+
+// Once all blocks are in: sums = (sums + settled_sums) / unit, the length of a packed row.
+void finish_sums(Array<float> sums, Array<const double> settled_sums, double unit, int threads) {
+  const Index count = sums.layers * sums.rows * sums.columns;
+  in_parallel(count, threads_for(count / 8, threads), [&, scale = 1 / unit](int, Index begin, Index end) {
+    for (Index at = begin; at < end; ++at) sums[at] = (sums[at] + settled_sums[at]) * scale;
+  });
 }
 
 }  // namespace

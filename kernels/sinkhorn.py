@@ -167,10 +167,10 @@ def log_column_sums(scores: Tensor, f: Tensor, columns: int) -> Tensor:
 
 
 class Sweep:
-    """The rounds on scores [B, N, stride]. `parts` keeps the column sums of the last round that ran."""
+    """Rounds on scores of one shape [B, N, stride]. `parts` keeps the column sums of the last round that ran."""
 
     def __init__(self, scores: Tensor, f: Tensor, columns: int) -> None:
-        (self.count, rows, stride), self.scores, self.f = scores.shape, scores, f
+        (self.count, rows, stride), self.f = scores.shape, f
         self.holds_rows = columns <= WHOLE_ROWS[scores.dtype][-1].columns
         tile = narrowest(WHOLE_ROWS[scores.dtype], columns) if self.holds_rows else WHOLE_ROWS[scores.dtype][2]
         self.row_tiles, self.column_tiles = cdiv(rows, tile.rows), cdiv(columns, tile.columns)
@@ -180,6 +180,7 @@ class Sweep:
 
     def __call__(
         self,
+        scores: Tensor,
         g: Tensor,
         old_g: Tensor | None = None,
         active: Tensor | None = None,
@@ -189,10 +190,10 @@ class Sweep:
     ) -> Tensor:
         if not self.holds_rows:
             _row_potentials[self.count * self.row_tiles,](
-                self.scores, g, self.f, active, number, *self.shape, num_warps=self.warps
+                scores, g, self.f, active, number, *self.shape, num_warps=self.warps
             )
         _sweep[self.count * self.part_count, self.column_tiles](
-            *(self.scores, g, self.f, self.parts, *weighting, old_g, active, number, tolerance, self.part_count),
+            *(scores, g, self.f, self.parts, *weighting, old_g, active, number, tolerance, self.part_count),
             *(*self.shape, self.holds_rows),
             num_warps=self.warps,
             maxnreg=160,  # left to itself, the assembler can spill to stay at 128
@@ -203,9 +204,11 @@ class Sweep:
 def weighted_sweep(scores: Tensor, offsets: Tensor, log_weights: Tensor, slack: float) -> tuple[Tensor, Tensor]:
     """One round on a batch of stand-alone problems; see `WeightedSweep` in backends/ascent.py."""
     count, rows, columns = scores.shape
-    sweep = Sweep(scores.contiguous(), scores.new_empty(count, 2, rows), columns)
+    sweep = Sweep(scores, scores.new_empty(count, 2, rows), columns)
     # As a tensor, since Triton would round a number to float32.
-    parts = sweep(offsets.contiguous(), weighting=(log_weights.contiguous(), scores.new_full((1,), slack)))
+    parts = sweep(
+        scores.contiguous(), offsets.contiguous(), weighting=(log_weights.contiguous(), scores.new_full((1,), slack))
+    )
     return -sweep.f[:, 1], parts.view(count, -1, columns).sum(1)
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,15 +45,24 @@ class Format:
     description: str
 
     def write(self, path: str | os.PathLike[str], arrays: dict[str, Any], **metadata: str) -> None:
-        from safetensors.numpy import save
+        import numpy as np
+        from safetensors.numpy import save_file
 
-        arrays = {name: array.copy(order="C") for name, array in arrays.items()}  # safetensors ignores strides
+        arrays = {name: np.require(array, requirements="C") for name, array in arrays.items()}  # it ignores strides
         with atomic_write(path) as draft:
-            draft.write_bytes(save(arrays, {"format": self.name, "version": self.version, **metadata}))
+            draft.touch()
+            mode = draft.stat().st_mode  # what the umask gives; safetensors leaves a file that only its owner can read
+            try:
+                save_file(arrays, draft, {"format": self.name, "version": self.version, **metadata})
+            except safetensors.SafetensorError as error:
+                raise OSError(f"cannot write {path}: {error}") from None
+            draft.chmod(mode)
 
     @contextmanager
-    def reading(self, path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], dict[str, str]]]:
-        """Yield the arrays and the metadata. A missing key or a wrong value in the block means a damaged file."""
+    def reading(
+        self, path: str | os.PathLike[str], names: Iterable[str] | None = None
+    ) -> Iterator[tuple[dict[str, Any], dict[str, str]]]:
+        """Yield the arrays, or those named, and the metadata. A missing key or a wrong value in the block is damage."""
         if not os.path.isfile(path):
             raise InputError(f"there is no file {path}; give {self.description}")
         try:
@@ -63,7 +72,7 @@ class Format:
                     raise InputError(f"{path} is not {self.description}")
                 if (version := metadata.get("version")) != self.version:
                     raise InputError(f"{path} has format version {version}; upgrade sota-fast to read it")
-                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (it is no dict)
+                arrays = {name: file.get_tensor(name) for name in (file.keys() if names is None else names)}
             yield arrays, metadata
         except InputError:
             raise

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -6,8 +8,16 @@ from sota_fast import InputError
 from sota_fast.backends import choose
 from tests.support import Target
 
+HUB_HOME = os.environ.get("HF_HOME", os.path.expanduser(f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/huggingface"))
 TRITON = pytest.param("triton", marks=pytest.mark.gpu)
 CPU_VARIANTS = ["cpu-portable", "cpu-avx2", "cpu-avx512"]
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """Feature stores go to a scratch folder. The model hub's cache, which follows the same variable, stays put."""
+    monkeypatch.setenv("HF_HOME", HUB_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
 def make_target(name, monkeypatch):

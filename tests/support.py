@@ -1,3 +1,5 @@
+import resource
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -6,10 +8,29 @@ import torch
 import sota_fast as sf
 from bench.contract import check_contract
 from bench.workloads import Shape, Workload
+from sota_fast.solver.rows import Rows
+from sota_fast.team import Team
 
 
 def make_problem(images=150, classes=7, vlm_widths=(70,), vfm_widths=(133,), seed=0):
     return Workload(Shape(images, classes, vlm_widths, vfm_widths), seed).problem()
+
+
+@contextmanager
+def full_disk(room):
+    """No file can grow beyond `room` bytes. Python ignores the signal, so the write fails."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def rows_of(block):
+    rows = Rows(block.layout, type(block), Team(), [block.rows])
+    rows.blocks.append(block)
+    return rows
 
 
 def solve_exactly(problem, *arguments, **options):

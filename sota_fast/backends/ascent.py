@@ -26,14 +26,7 @@ MOST_NEWTON_COLUMNS = 8192  # the Hessian is dense here
 
 
 def ascend(problems: Problems, sweep: WeightedSweep) -> Answers:
-    ascent = Ascent(Dual(problems, sweep))
-    if ascent.status.max() < Status.NOT_A_NUMBER:
-        ascent.run()
-    worst = int(ascent.status.max())
-    if worst >= Status.NOT_A_NUMBER:
-        return Answers(problems.cost, problems.cost, problems.cost, ascent.status.T.expand(5, -1), worst)
-    plan, f, g, cost, value = ascent.dual.answer(ascent.point)
-    return Answers(plan, f, g, torch.cat([cost, value, ascent.point.error, ascent.rounds, ascent.status], 1).T, worst)
+    return Ascent(Dual(problems, sweep)).answers()
 
 
 class Ascent:
@@ -45,7 +38,16 @@ class Ascent:
         self.damping, self.reach = torch.full_like(self.status, FIRST_DAMPING), torch.zeros_like(self.status)
         self.newton = False
 
-    def run(self) -> None:
+    def answers(self) -> Answers:
+        if self.status.max() < Status.NOT_A_NUMBER:
+            self._run()
+        if (worst := int(self.status.max())) >= Status.NOT_A_NUMBER:
+            given = self.dual.problems.cost
+            return Answers(given, given, given, self.status.T.expand(5, -1), worst)
+        plan, f, g, cost, value = self.dual.answer(self.point)
+        return Answers(plan, f, g, torch.cat([cost, value, self.point.error, self.rounds, self.status], 1).T, worst)
+
+    def _run(self) -> None:
         dual, (*_, start, eps, _, _, tolerance, limit) = self.dual, self.dual.problems
         g = torch.zeros_like(dual.b) if start is None else start.to(dual.b.dtype)
         if start is not None:
@@ -101,10 +103,7 @@ class Ascent:
         # With the logarithmic mean on the diagonal, a starved column gets Sinkhorn's step and not a far longer one.
         means = (residual / (old.targets / old.masses).log()).where(old.targets > 1.01 * old.masses, old.masses)
         diagonal = means * (1 + damping) + dual.column_slack * old.targets
-        rows, masses = dual.rows_and_masses(old)
-        rows *= ((1 - dual.row_slack) * masses).sqrt().to(rows.dtype)[..., None]
-        rows = torch.threshold_(rows, 1e-18, 0)  # keeps subnormal numbers out of the product
-        factor, failed = torch.linalg.cholesky_ex(diagonal.diag_embed().sub_(rows.mT @ rows))
+        factor, failed = torch.linalg.cholesky_ex(diagonal.diag_embed().sub_(dual.curvature(old)))
         halfway = torch.linalg.solve_triangular(factor, residual[..., None], upper=False)
         step = torch.linalg.solve_triangular(factor.mT, halfway, upper=True)[..., 0]
         longest = self.reach.clamp(min=LONGEST_STEP)

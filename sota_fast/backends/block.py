@@ -5,14 +5,17 @@ of each model is padded with zeros to the common width W = `padded_width(widths)
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from sota_fast.backends.columns import Columns
+from sota_fast.backends.compact import Compaction, CompactScores
+from sota_fast.backends.staging import fetch
 from sota_fast.tensors import round_up, slices, to_unit_length, widest_float
 
 # Entries of a plan's row within this share of its largest are tied: a few Sinkhorn rounds cannot order them.
@@ -48,7 +51,7 @@ class Layout:
 class Scoring(NamedTuple):
     """The parameters of `Block.score` that all rows share."""
 
-    slopes: Tensor  # [V, K, W]
+    slopes: Any  # [V, K, W], until `Block.prepare` has put them in the back end's own form
     intercepts: Tensor  # [V, K]
     weights: Tensor  # [V + U]
     factors: Tensor | None = None  # [U, K], at most 1: each Y_u is multiplied by them and its rows rescaled to 1
@@ -62,32 +65,156 @@ class Bonuses(NamedTuple):
     amounts: Tensor  # [N, J], not negative
 
 
+class Keeping(NamedTuple):
+    """What a block holds between its steps. The rest is made again when a step asks for it."""
+
+    inputs: bool = True  # the features and the posteriors
+    scores: bool = True
+    compaction: Compaction | None = None  # of scores that are not kept whole
+
+
+class Totals:
+    """The plan T's column sums [K] and T'X [V, K, W], to which all blocks add."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.shape = layout, (len(layout.widths), layout.classes, padded_width(layout.widths))
+        self.parts: tuple[Tensor, Tensor] | None = None
+
+    def add(self, counts: Tensor, sums: Tensor) -> None:
+        self.parts = (counts, sums) if self.parts is None else (self.parts[0].add_(counts), self.parts[1].add_(sums))
+
+    def take(self) -> tuple[Tensor, Tensor]:
+        """Hands them over, and starts afresh."""
+        parts, self.parts = self.parts, None
+        if parts is None:
+            sums = torch.zeros(self.shape, dtype=self.layout.dtype, device=self.layout.device)
+            return sums.new_zeros(self.layout.classes), sums
+        return parts
+
+
 class Block(ABC):
     """Rows `span` of the inputs. Subclasses supply the steps; what is not worth fusing is written here once."""
 
     columns_type: ClassVar[type[Columns]] = Columns
+    totals_type: ClassVar[type[Totals]] = Totals
+    compact_type: ClassVar[type[CompactScores]] = CompactScores
     load_elements: ClassVar[int] = 1 << 22  # inputs are converted this many numbers at a time
     class_step: ClassVar[int] = 1  # rows of N x K buffers are padded with zeros to a multiple of this
+    feature_bytes: ClassVar[int | None] = 2  # None: as the scores
+    score_copies: ClassVar[int] = 7  # the most that a step's temporaries take, in the size of the scores
+    held_copies: ClassVar[int] = 0  # of the scores, among the `caches`
+    caches: ClassVar[tuple[str, ...]] = ()  # a subclass's attributes that go when the inputs do
 
-    def __init__(self, features: Sequence[Matrix], logits: Sequence[Matrix], span: slice, layout: Layout) -> None:
-        self.layout, self.start, self.rows = layout, span.start, span.stop - span.start
-        models, stride = len(features), round_up(layout.classes, self.class_step)
-        self.unit = 1.0
-        self.features = self.allocate_features()  # V x [N or more, width or more], rows of length `unit`
-        self.squares = self.empty(models, padded_width(layout.widths), dtype=widest_float(layout.device)).zero_()
-        kept = models * layout.keep_visual
-        self.posteriors = self.empty(kept + len(logits), self.rows, stride)
-        self.posteriors[..., layout.classes :] = 0
-        self.visual, self.semantic = self.posteriors[:kept], self.posteriors[kept:]  # P_v and Y_u
-        self.votes = self.empty(models + len(logits), self.rows, dtype=torch.int32)  # their argmax
-        self.scores = self.empty(self.rows, stride)
+    def __init__(
+        self,
+        features: Sequence[Matrix],
+        logits: Sequence[Matrix],
+        span: slice,
+        layout: Layout,
+        keeping: Keeping = Keeping(),  # noqa: B008  (it is immutable)
+        amend: Callable[["Block"], None] | None = None,
+    ) -> None:
+        """`amend` is called whenever `semantic` has been loaded."""
+        self.layout, self.start, self.rows, self.keeping = layout, span.start, span.stop - span.start, keeping
+        self.feature_sources, self.logit_sources, self.amend = features, logits, amend
+        self.votes = self.empty(len(features) + len(logits), self.rows, dtype=torch.int32)  # argmax of P_v and Y_u
+        self.row_scaling = self.empty(2, self.rows)  # what a back end's rounds carry from one to the next
         self.checks: list[bool | Tensor] = []  # all true if the inputs were finite, with no zero feature row
-        for load, matrices in (self.load_features, features), (self.load_logits, logits):
-            for model, matrix in enumerate(matrices):
-                for rows in slices(0, self.rows, self.load_elements // matrix.shape[1]):
-                    values = matrix[self.start + rows.start : self.start + rows.stop]
-                    self.checks.append(load(model, rows, values.to(layout.device).to(layout.dtype)))
-        self.labels = self.votes[models].clone()
+        self._compact: CompactScores | None = None
+        self._scored_with: tuple[Scoring, Bonuses | None, Tensor] | None = None
+        _ = self.features, self.semantic
+        self.labels = self.votes[len(features)].clone()  # replaced, never written to
+
+    @cached_property
+    def features(self) -> list[Tensor]:
+        """V x [N or more, width or more], rows of length `unit`."""
+        self.unit, layout = 1.0, self.layout
+        self.squares = self.empty(len(layout.widths), padded_width(layout.widths), dtype=widest_float(layout.device))
+        self.squares.zero_()
+        self.features = self.allocate_features()
+        self.checks += [self.load_features(*piece) for piece in self._pieces(self.feature_sources)]
+        return self.features
+
+    @cached_property
+    def semantic(self) -> Tensor:
+        """Y_u [U, N, K]."""
+        self.semantic = self._posteriors(len(self.logit_sources))
+        self.checks += [self.load_logits(*piece) for piece in self._pieces(self.logit_sources)]
+        if self.amend:
+            self.amend(self)
+        return self.semantic
+
+    @cached_property
+    def visual(self) -> Tensor:
+        """P_v [V, N, K], if the layout keeps them."""
+        self._score_again()
+        return vars(self)["visual"]
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """[N, K], as `score` left them."""
+        if self._compact is None:
+            self._score_again()
+            return self.scores
+        scores = self._posteriors(1)[0]
+        self._compact.expand(scores[:, : self.layout.classes])
+        return scores
+
+    def score(self, scoring: Scoring, bonuses: Bonuses | None = None) -> None:
+        """The E-step; see `fuse`. `scoring` has been through `prepare`."""
+        self._score_with(scoring, bonuses)
+        inputs, scores, compaction = self.keeping
+        if compaction and not scores:
+            self._compact = self._compact or self.compact_type(self.scores[:, : self.layout.classes], compaction)
+            self._compact.store(self.scores[:, : self.layout.classes])
+        if not (scores or compaction) or (self.layout.keep_visual and not inputs):
+            self._scored_with = scoring, bonuses, self.labels
+
+    def release(self) -> None:
+        if not self.keeping.inputs:
+            self._forget("features", "squares", "semantic", "visual", *self.caches)
+            self.checks.clear()
+        if not self.keeping.scores:
+            self._forget("scores")
+
+    def keep_only_scores(self) -> None:
+        """And the inputs' sources, if the scores have to be computed from them."""
+        self.keeping = self.keeping._replace(inputs=False)
+        self.release()
+        if self.keeping.scores or self._compact:
+            self._forget("feature_sources", "logit_sources", "amend", "_scored_with")
+
+    def _forget(self, *names: str) -> None:
+        for name in names:
+            vars(self).pop(name, None)
+
+    def _score_with(self, scoring: Scoring, bonuses: Bonuses | None) -> None:
+        if "scores" not in vars(self):
+            self.scores = self._posteriors(1)[0]
+        if self.layout.keep_visual and "visual" not in vars(self):
+            self.visual = self._posteriors(len(self.layout.widths))
+        self.fuse(scoring, bonuses)
+
+    def _score_again(self) -> None:
+        """The same scores as before, without disturbing the rounds or the labels since."""
+        assert self._scored_with is not None
+        row_scaling, labels = self.row_scaling.clone(), self.labels
+        scoring, bonuses, self.labels = self._scored_with
+        self._score_with(scoring, bonuses)
+        self.labels = labels
+        self.row_scaling.copy_(row_scaling)
+
+    def _pieces(self, matrices: Sequence[Matrix]) -> Iterator[tuple[int, slice, Tensor]]:
+        for model, matrix in enumerate(matrices):
+            for rows in slices(0, self.rows, self.load_elements // matrix.shape[1]):
+                values = matrix[self.start + rows.start : self.start + rows.stop]
+                yield model, rows, fetch(values, self.layout.device, self.layout.dtype)
+
+    def _posteriors(self, count: int) -> Tensor:
+        buffer = self.empty(count, self.rows, round_up(self.layout.classes, self.class_step))
+        if self.layout.classes % self.class_step:
+            buffer[..., self.layout.classes :] = 0
+        return buffer
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.layout.dtype, device=self.layout.device)
@@ -95,8 +222,18 @@ class Block(ABC):
     @abstractmethod
     def allocate_features(self) -> list[Tensor]: ...
 
+    @staticmethod
+    def prepare(scoring: Scoring, layout: Layout) -> Scoring:
+        """Once an iteration, for all blocks."""
+        return scoring
+
+    @staticmethod
+    def repeated_product(weights: Tensor) -> Callable[[Tensor], Tensor]:
+        """x -> x weights', for logits that are computed again in each iteration. It may round as the E-step does."""
+        return lambda x: x @ weights.T
+
     @abstractmethod
-    def score(self, scoring: Scoring, bonuses: Bonuses | None = None) -> None:
+    def fuse(self, scoring: Scoring, bonuses: Bonuses | None) -> None:
         """scores = sum_v weights[v] P_v + sum_u weights[V + u] Y_u, with P_v = softmax(X_v slopes[v]' + intercepts[v]).
 
         Also sets the first V rows of `votes`.
@@ -111,8 +248,8 @@ class Block(ABC):
         """Scale the rows to 1, tell `columns` if the plan moved, and return parts of its column sums [parts, K]."""
 
     @abstractmethod
-    def statistics(self, columns: Columns) -> tuple[Tensor, Tensor]:
-        """Set `labels` to the plan T's argmax, and return T's column sums [K] and T'X [V, K, W]."""
+    def statistics(self, columns: Columns, totals: Totals) -> None:
+        """Set `labels` to the plan's argmax, and add this block's part to `totals`."""
 
     def load_features(self, model: int, rows: slice, values: Tensor) -> bool | Tensor:
         """Store unit rows and add up their squares. Return whether all are finite and not zero."""
@@ -124,7 +261,7 @@ class Block(ABC):
     def load_logits(self, model: int, rows: slice, values: Tensor) -> bool | Tensor:
         """Store the softmax and its argmax. Return whether all logits are finite."""
         self.semantic[model, rows, : values.shape[1]] = values.softmax(1)
-        self.votes[len(self.features) + model, rows] = values.argmax(1)
+        self.votes[len(self.layout.widths) + model, rows] = values.argmax(1)
         return torch.stack(values.aminmax()).isfinite().all()
 
     def top_rows(self, count: int) -> tuple[Tensor, Tensor]:
@@ -148,9 +285,6 @@ class Block(ABC):
         """The argmax [N] of the scores, before any column is scaled."""
         return self.scores[:, : self.layout.classes].max(1).indices
 
-    def unit_rows(self, model: int, rows: Tensor | slice) -> Tensor:
-        return self.features[model][: self.rows, : self.layout.widths[model]][rows].to(self.layout.dtype) / self.unit
-
     def plan(self, potentials: Tensor, rows: slice = slice(None)) -> Tensor:
         return (self.scores[rows, : self.layout.classes] + potentials).softmax(1)
 
@@ -160,7 +294,9 @@ class Block(ABC):
 
     def overlaps(self, potentials: Tensor) -> Tensor:
         """<T, P> for each model [V + U]."""
-        total = self.empty(len(self.posteriors)).zero_()
-        for rows in slices(0, self.rows, self.load_elements // self.posteriors[:, 0].numel()):
-            total += (self.posteriors[:, rows, : self.layout.classes] * self.plan(potentials, rows)).sum((1, 2))
+        total = self.empty(len(self.votes)).zero_()
+        groups = self.visual, self.semantic
+        for rows in slices(0, self.rows, self.load_elements // (len(total) * self.layout.classes)):
+            plan = self.plan(potentials, rows)
+            total += torch.cat([(group[:, rows, : self.layout.classes] * plan).sum((1, 2)) for group in groups])
         return total

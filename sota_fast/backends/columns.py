@@ -1,7 +1,9 @@
 """The column side of the classifier's Sinkhorn, which all blocks of rows share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 # A column's mass counts as at least this, so that its logarithm is finite.
@@ -26,6 +28,16 @@ class Columns:
         self.masses = self.potentials.new_empty(self.potentials.shape)  # the plan's column sums
         self.round = 0
         self.moved = False  # set by any block whose plan moved in this round
+
+    def merge(self, parts: Tensor, over_ranks: Callable[[Tensor], Tensor]) -> Tensor:
+        """All ranks' column sums [1, K]. Whether any rank's plan moved travels in the same sum."""
+        merged = over_ranks(torch.cat([parts.sum(0), parts.new_full((1,), self.moved)]))
+        self.moved = bool(merged[-1])
+        return merged[None, :-1]
+
+    def has_stopped(self) -> bool:
+        """For a back end whose `rescale` does not know. It waits for the device."""
+        return False
 
     def rescale(self, parts: Tensor) -> bool:
         """End a round, whose column sums are the sum of `parts` [any, K]. Return whether to run another."""

@@ -1,6 +1,7 @@
 """The back end on the C++ kernels of csrc/."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor
 
 from sota_fast.backends import native, reference
-from sota_fast.backends.block import LEAST_REST, TIE, Block, Bonuses, Layout, Matrix, Scoring
+from sota_fast.backends.block import LEAST_REST, TIE, Block, Bonuses, Layout, Scoring, Totals
 from sota_fast.backends.columns import LEAST_MASS, Columns
+from sota_fast.backends.compact import CompactScores
+from sota_fast.backends.linear import FixedPointLinear, fixed_point_is_faster
 from sota_fast.backends.transport import Answers, Gaussians, Problems
 from sota_fast.tensors import UNIT_SLACK, round_up
 
@@ -17,6 +20,7 @@ from sota_fast.tensors import UNIT_SLACK, round_up
 # a column can lose; typical plans lose a hundredth of that or less.
 NEGLIGIBLE = 1e-3
 LEAST_ENTRY = 1e-12
+MANY_CLASSES = 256  # with fewer, a product takes no longer than fetching its rows
 
 
 def _array(tensor: Tensor | None) -> Any:
@@ -35,19 +39,71 @@ class CpuColumns(Columns):
         self.kernel(parts.numpy(), *self.arrays, LEAST_MASS, goes_on)
 
 
-class CpuBlock(Block):
-    columns_type = CpuColumns
+class CpuTotals(Totals):
+    """The blocks add to these arrays in place, in the packed features' units."""
 
-    def __init__(self, features: Sequence[Matrix], logits: Sequence[Matrix], span: slice, layout: Layout) -> None:
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self.settled_sums = np.zeros(self.shape)
+
+    @cached_property
+    def arrays(self) -> tuple[Any, Any]:
+        return np.zeros(self.layout.classes), np.zeros(self.shape, np.float32)
+
+    def take(self) -> tuple[Tensor, Tensor]:
+        (counts, sums), kernels = self.arrays, native.kernels()
+        del self.arrays
+        unit = 1 if self.layout.precise else kernels.INT16_UNIT
+        kernels.finish_sums(sums, self.settled_sums, unit, torch.get_num_threads())
+        return torch.from_numpy(counts.astype(np.float32)), torch.from_numpy(sums)
+
+
+class CpuCompactScores(CompactScores):
+    def keep_largest(self, scores: Tensor) -> None:
+        arrays = (x.numpy() for x in (scores, self.rows, self.values, self.classes, self.rest))
+        native.kernels().keep_largest(*arrays, torch.get_num_threads())
+
+    def expand(self, scores: Tensor) -> None:
+        arrays = (
+            x.numpy() for x in (self.rows, self.values, self.classes, self.rest, self.whole_rows, self.whole, scores)
+        )
+        native.kernels().expand_scores(*arrays, torch.get_num_threads())
+
+
+def _packed_widths(layout: Layout) -> list[int]:
+    return [round_up(width, native.kernels().WIDTH_STEP) for width in layout.widths]
+
+
+class CpuBlock(Block):
+    columns_type, totals_type, compact_type = CpuColumns, CpuTotals, CpuCompactScores
+    caches = "packed", "score_array"
+
+    def __init__(self, *arguments: Any) -> None:
         self.kernels, self.threads = native.kernels(), torch.get_num_threads()
-        super().__init__(features, logits, span, layout)
-        self.packed, self.score_array = [x.numpy() for x in self.features], self.scores.numpy()
-        self.peaks, self.row_sums = np.empty((2, self.rows), np.float32)  # the rows' scaling
+        super().__init__(*arguments)
+        self.peaks, self.row_sums = self.row_scaling.numpy()
         self.best_classes = np.empty(self.rows, np.int32)
-        self.masses = self.empty(1, layout.classes)
+        self.masses = self.empty(1, self.layout.classes)
         self.round_outputs = self.peaks, self.row_sums, self.masses.numpy()
         self.settled = np.full(self.rows, -1, np.int32)
-        self.settled_sums = np.zeros((len(features), layout.classes, self.squares.shape[1]))
+
+    @cached_property
+    def packed(self) -> list[Any]:
+        return [x.numpy() for x in self.features]
+
+    @cached_property
+    def score_array(self) -> Any:
+        return self.scores.numpy()
+
+    @staticmethod
+    def prepare(scoring: Scoring, layout: Layout) -> Scoring:
+        packed = native.kernels().FloatSlopes if layout.precise else native.kernels().Int16Slopes
+        return scoring._replace(slopes=packed(_packed_widths(layout), _array(scoring.slopes), torch.get_num_threads()))
+
+    @staticmethod
+    def repeated_product(weights: Tensor) -> Callable[[Tensor], Tensor]:
+        pays = len(weights) >= MANY_CLASSES and weights.dtype == torch.float32 and fixed_point_is_faster()
+        return FixedPointLinear(weights) if pays else Block.repeated_product(weights)
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         # NumPy asks the system for huge pages, which makes the first touch several times faster.
@@ -56,7 +112,7 @@ class CpuBlock(Block):
     def allocate_features(self) -> list[Tensor]:
         dtype, self.unit = (torch.float32, 1.0) if self.layout.precise else (torch.int16, self.kernels.INT16_UNIT)
         rows = round_up(self.rows, self.kernels.CHUNK_ROWS)
-        widths = [round_up(width, self.kernels.WIDTH_STEP) for width in self.layout.widths]
+        widths = _packed_widths(self.layout)
         parts = self.empty(rows * sum(widths), dtype=dtype).split([rows * width for width in widths])
         features = [part.view(rows, -1) for part in parts]
         for x in features:
@@ -68,7 +124,10 @@ class CpuBlock(Block):
         return self.kernels.pack_features(_array(values), packed, squares, UNIT_SLACK, self.threads)
 
     def load_logits(self, model: int, rows: slice, values: Tensor) -> bool:
-        posteriors, votes = self.semantic[model, rows].numpy(), self.votes[len(self.features) + model, rows].numpy()
+        posteriors, votes = (
+            self.semantic[model, rows].numpy(),
+            self.votes[len(self.layout.widths) + model, rows].numpy(),
+        )
         return self.kernels.softmax_rows(_array(values), posteriors, votes, self.threads)
 
     def top_rows(self, count: int) -> tuple[Tensor, Tensor]:
@@ -88,11 +147,11 @@ class CpuBlock(Block):
     def favourites(self) -> Tensor:
         return torch.from_numpy(self.best_classes)
 
-    def score(self, scoring: Scoring, bonuses: Bonuses | None = None) -> None:
-        inputs = map(_array, (*scoring, *(bonuses or (None, None)), self.labels, self.semantic))
+    def fuse(self, scoring: Scoring, bonuses: Bonuses | None) -> None:
+        inputs = map(_array, (*scoring[1:], *(bonuses or (None, None)), self.labels, self.semantic))
         outputs = self.score_array, self.peaks, self.best_classes, self.votes.numpy()
         visual = self.visual.numpy() if self.layout.keep_visual else None
-        self.kernels.score(self.packed, *inputs, *outputs, visual, self.threads)
+        self.kernels.score(self.packed, scoring.slopes, *inputs, *outputs, visual, self.threads)
         self.row_sums[:] = 1
 
     def log_column_sums(self) -> Tensor:
@@ -112,15 +171,20 @@ class CpuBlock(Block):
         )
         return self.masses
 
-    def statistics(self, columns: Columns) -> tuple[Tensor, Tensor]:
+    def statistics(self, columns: Columns, totals: Totals) -> None:
+        assert isinstance(totals, CpuTotals)
         masses = columns.masses.numpy()
         # At most half of an even share, so that every row keeps its largest entry.
-        floors = np.minimum(masses * (NEGLIGIBLE / sum(masses.tolist())) + LEAST_ENTRY, 0.5 / len(masses))
+        floors = np.minimum(
+            masses * (NEGLIGIBLE / float(masses.sum(dtype=np.float64))) + LEAST_ENTRY, 0.5 / len(masses)
+        )
         plan = self.score_array, columns.potentials.numpy(), floors, TIE
-        outputs = np.empty(self.rows, np.int32), np.empty_like(masses), np.empty(self.settled_sums.shape, np.float32)
-        self.kernels.statistics(self.packed, *plan, self.settled, self.settled_sums, *outputs, self.threads)
-        self.labels, counts, sums = map(torch.from_numpy, outputs)
-        return counts, sums
+        labels, counts, (all_counts, sums) = np.empty(self.rows, np.int32), np.empty_like(masses), totals.arrays
+        self.kernels.statistics(
+            self.packed, *plan, self.settled, totals.settled_sums, labels, counts, sums, self.threads
+        )
+        self.labels = torch.from_numpy(labels)
+        all_counts += counts
 
 
 block_type = CpuBlock

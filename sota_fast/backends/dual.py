@@ -108,6 +108,13 @@ class Dual:
         masses = self.a * (self.row_slack * (point.log_sums - self.shifts)).exp() if self.row_slack else self.a
         return rows.nan_to_num_() if self.forbids else rows, masses
 
+    def curvature(self, point: Point) -> Tensor:
+        """[B, M, M]: the part of the dual's Hessian that couples the columns."""
+        rows, masses = self.rows_and_masses(point)
+        rows *= ((1 - self.row_slack) * masses).sqrt().to(rows.dtype)[..., None]
+        rows = torch.threshold_(rows, 1e-18, 0)  # keeps subnormal numbers out of the product
+        return rows.mT @ rows
+
     def answer(self, point: Point) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The plan, f, g, <plan, cost> [B, 1] and the regularised value [B, 1]."""
         rows, masses = self.rows_and_masses(point)

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from sota_fast.backends.ascent import ascend
-from sota_fast.backends.block import TIE, Block, Bonuses, Scoring
+from sota_fast.backends.block import TIE, Block, Bonuses, Scoring, Totals
 from sota_fast.backends.columns import Columns
 from sota_fast.backends.transport import Answers, Gaussians, Problems
 
@@ -17,6 +17,8 @@ MOST_DRIFT = 12.0
 
 
 class ReferenceBlock(Block):
+    feature_bytes, held_copies = None, 2
+    caches = "last_plan", "kernel"
     last_plan: Tensor | None = None  # [N, K], between the steps of one iteration
     absorbed: Tensor  # [K], the potentials under which `kernel` is the plan
     kernel: Tensor
@@ -24,7 +26,7 @@ class ReferenceBlock(Block):
     def allocate_features(self) -> list[Tensor]:
         return [self.empty(self.rows, width) for width in self.layout.widths]
 
-    def score(self, scoring: Scoring, bonuses: Bonuses | None = None) -> None:
+    def fuse(self, scoring: Scoring, bonuses: Bonuses | None) -> None:
         self.scores.zero_()
         for v, x in enumerate(self.features):
             logits = torch.addmm(scoring.intercepts[v], x, scoring.slopes[v, :, : x.shape[1]].T)
@@ -53,12 +55,17 @@ class ReferenceBlock(Block):
         return exponents.sub_(tops).clamp_(min=LEAST_EXPONENT).exp_().sum(0).log() + tops
 
     def sweep(self, columns: Columns) -> Tensor:
-        previous = self.last_plan
-        if previous is None or columns.round == 0:
+        if columns.round:
+            previous = self.plan(columns.previous) if self.last_plan is None else self.last_plan
+        else:
             previous = (self.scores - self.scores.amax(1, keepdim=True)).add_(columns.previous)
             previous.clamp_(min=LEAST_EXPONENT).exp_()
         # Rounds only scale the kernel, until the potentials have moved far enough for its dropped entries to count.
-        if columns.round == 0 or float((columns.potentials - self.absorbed).abs().max()) > MOST_DRIFT:
+        if (
+            columns.round == 0
+            or self.last_plan is None
+            or float((columns.potentials - self.absorbed).abs().max()) > MOST_DRIFT
+        ):
             self.absorbed = columns.potentials.clone()
             self.kernel = torch.threshold_(self.plan(self.absorbed), LEAST_ENTRY, 0)
         on_columns = (columns.potentials - self.absorbed).exp()
@@ -67,16 +74,17 @@ class ReferenceBlock(Block):
         columns.moved |= float(previous.sub_(self.last_plan).abs_().amax()) >= columns.tolerance
         return (on_rows @ self.kernel * on_columns)[None]
 
-    def statistics(self, columns: Columns) -> tuple[Tensor, Tensor]:
-        assert self.last_plan is not None
-        plan, self.last_plan = torch.threshold_(self.last_plan, LEAST_ENTRY, 0), None
-        del self.kernel
+    def statistics(self, columns: Columns, totals: Totals) -> None:
+        plan = torch.threshold_(
+            self.plan(columns.potentials) if self.last_plan is None else self.last_plan, LEAST_ENTRY, 0
+        )
+        self._forget(*self.caches)
         tied = plan >= plan.amax(1, keepdim=True) * (1 - TIE)
         self.labels = self.scores.where(tied, -torch.inf).max(1).indices.int()
-        sums = plan.new_zeros(len(self.features), plan.shape[1], self.squares.shape[1])
+        sums = plan.new_zeros(totals.shape)
         for v, x in enumerate(self.features):
             sums[v, :, : x.shape[1]] = plan.T @ x
-        return plan.sum(0), sums
+        totals.add(plan.sum(0), sums)
 
 
 block_type = ReferenceBlock

@@ -1,6 +1,7 @@
 """The back end on the Triton kernels of kernels/. No step of a block waits for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import cached_property
 from itertools import accumulate
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from sota_fast.backends import choose, load, reference
 from sota_fast.backends.ascent import ascend
-from sota_fast.backends.block import TIE, Block, Bonuses, Layout, Matrix, Scoring
+from sota_fast.backends.block import TIE, Block, Bonuses, Scoring, Totals
 from sota_fast.backends.columns import LEAST_MASS, Columns
 from sota_fast.backends.transport import Answers, Gaussians, Problems
 from sota_fast.kernels import assignment, gaussian, score, sinkhorn, statistics, tiles
@@ -29,6 +30,15 @@ class DeviceColumns(Columns):
         self.round += 1
         return self.round < self.limit
 
+    def merge(self, parts: Tensor, over_ranks: Callable[[Tensor], Tensor]) -> Tensor:
+        moved = self.active[self.round + 1 : self.round + 2]
+        merged = over_ranks(torch.cat([parts.sum(0), moved.to(parts.dtype)]))
+        moved.copy_(merged[-1:] > 0)
+        return merged[None, :-1]
+
+    def has_stopped(self) -> bool:
+        return not self.active[self.round]
+
     def rounds_run(self) -> Tensor:
         return self.active[:-1].sum()
 
@@ -37,37 +47,43 @@ class TritonBlock(Block):
     columns_type = DeviceColumns
     load_elements = 1 << 26
     class_step = tiles.CLASS_STEP
+    score_copies = 5
+    caches = ("packed",)
 
-    def __init__(self, features: Sequence[Matrix], logits: Sequence[Matrix], span: slice, layout: Layout) -> None:
-        super().__init__(features, logits, span, layout)
-        self.row_potentials = self.empty(2, self.rows)
-        self.sweeps = sinkhorn.Sweep(self.scores[None], self.row_potentials, layout.classes)
+    @cached_property
+    def sweeps(self) -> sinkhorn.Sweep:
+        return sinkhorn.Sweep(self.scores[None], self.row_scaling, self.layout.classes)
 
     def allocate_features(self) -> list[Tensor]:
         widths = [round_up(width, tiles.WIDTH_STEP) for width in self.layout.widths]
-        self.offsets = torch.tensor([0, *accumulate(widths)], dtype=torch.int32, device=self.layout.device)
+        if not hasattr(self, "offsets"):  # the copy waits for the device
+            self.offsets = torch.tensor([0, *accumulate(widths)], dtype=torch.int32, device=self.layout.device)
         self.packed = self.empty(self.rows * sum(widths), dtype=torch.float32 if self.layout.precise else torch.float16)
         if tuple(widths) != self.layout.widths:
             self.packed.zero_()
         return [part.view(self.rows, -1) for part in self.packed.split([self.rows * width for width in widths])]
 
-    def score(self, scoring: Scoring, bonuses: Bonuses | None = None) -> None:
-        tiled = score.gaussian_tiles(self.packed, self.offsets, *scoring[:2], scoring.penalties, self.labels)
-        outputs = self.scores, self.row_potentials, self.votes, self.visual if self.layout.keep_visual else None
+    def _packed(self) -> Tensor:
+        _ = self.features
+        return self.packed
+
+    def fuse(self, scoring: Scoring, bonuses: Bonuses | None) -> None:
+        tiled = score.gaussian_tiles(self._packed(), self.offsets, *scoring[:2], scoring.penalties, self.labels)
+        outputs = self.scores, self.row_scaling, self.votes, self.visual if self.layout.keep_visual else None
         score.fuse(tiled, self.semantic, scoring.weights, scoring.factors, *(bonuses or (None, None)), *outputs)
 
     def log_column_sums(self) -> Tensor:
-        return sinkhorn.log_column_sums(self.scores, self.row_potentials, self.layout.classes)
+        return sinkhorn.log_column_sums(self.scores, self.row_scaling, self.layout.classes)
 
     def sweep(self, columns: Columns) -> Tensor:
         assert isinstance(columns, DeviceColumns)
-        return self.sweeps(columns.potentials, columns.previous, columns.active, columns.round, columns.tolerance)
+        state = columns.potentials, columns.previous, columns.active, columns.round, columns.tolerance
+        return self.sweeps(self.scores, *state)
 
-    def statistics(self, columns: Columns) -> tuple[Tensor, Tensor]:
-        self.labels, sums = statistics.statistics(
-            self.packed, self.offsets, self.scores, columns.potentials, TIE, self.squares.shape[1]
-        )
-        return self.sweeps.parts.sum(0), sums
+    def statistics(self, columns: Columns, totals: Totals) -> None:
+        plan = self.scores, columns.potentials, TIE
+        self.labels, sums = statistics.statistics(self._packed(), self.offsets, *plan, totals.shape[2])
+        totals.add(self.sweeps.parts.sum(0), sums)
 
 
 block_type = TritonBlock

@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Sequence
 
 from sota_fast import __version__
-from sota_fast.cli import classify, compare, tune
+from sota_fast.cli import classify, compare, embed, predict, solve, tune
 from sota_fast.cli.messages import report, reporting_warnings
 from sota_fast.errors import InputError
 
-COMMANDS = {"classify": classify, "tune": tune, "compare": compare}
+COMMANDS = {"classify": classify, "embed": embed, "solve": solve, "predict": predict, "tune": tune, "compare": compare}
 EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2  # as argparse's own errors
 EXIT_INTERRUPTED = 130  # as shells report Ctrl-C

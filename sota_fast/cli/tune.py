@@ -7,7 +7,9 @@ from typing import Any
 
 from sota_fast.cli.arguments import add_device, add_quiet
 from sota_fast.cli.messages import summariser
+from sota_fast.cli.steps import rank_count
 from sota_fast.encoders.catalog import DEFAULT_VLM
+from sota_fast.errors import InputError
 from sota_fast.prompt.recipe import LOSSES, PRECISIONS, SETTINGS, Recipe
 
 SUMMARY = "tune CLIP's prompts on a few labelled images"
@@ -50,6 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from sota_fast.prompt.experiment import plan_experiment
 
+    if rank_count() > 1:
+        raise InputError("tune runs in one process. Start it without torchrun.")
     show = summariser(arguments.quiet)
     recipe = Recipe.of(**{field.name: getattr(arguments, field.name) for field in fields(Recipe)})
     experiment = plan_experiment(

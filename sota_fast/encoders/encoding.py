@@ -31,6 +31,32 @@ class EncodedImages:
 
 
 @torch.no_grad()
+def encode_batches(
+    folder: Path,
+    paths: Sequence[str],
+    encoders: Sequence[ImageEncoder],
+    precision: MixedPrecision,
+    batch_size: int,
+    progress: bool = False,
+) -> Generator[EncodedImages, None, None]:
+    """Decode each image once and pass it to every encoder. An unreadable image is logged and left out."""
+    with (
+        closing(_decode_ahead(folder, paths, encoders, window=2 * batch_size)) as decoded,
+        tqdm(total=len(paths), desc="Images", unit="image", disable=not progress) as bar,
+    ):
+        while batch := list(islice(decoded, batch_size)):
+            inputs, features = {path: pixels for path, pixels in batch if pixels is not None}, []
+            for encoder, pixels in zip(encoders, zip(*inputs.values(), strict=True), strict=bool(inputs)):
+                with precision():
+                    features.append(encoder.encode_images(torch.stack(pixels).to(precision.device)))  # [B, D]
+            features = [normalize(rows.float()).cpu() for rows in features]
+            if not all(rows.isfinite().all() for rows in features):
+                raise RuntimeError(f"a model gave features that are not finite, in the batch from {batch[0][0]} on")
+            bar.update(len(batch))
+            if inputs:
+                yield EncodedImages(list(inputs), features)
+
+
 def encode_images(
     folder: Path,
     paths: Sequence[str],
@@ -39,26 +65,15 @@ def encode_images(
     batch_size: int,
     progress: bool = False,
 ) -> EncodedImages:
-    """Decode each image once and pass it to every encoder. An unreadable image is logged and left out."""
-    readable: list[str] = []
-    features: dict[int, Tensor] = {}
-    with (
-        closing(_decode_ahead(folder, paths, encoders, window=2 * batch_size)) as decoded,
-        tqdm(total=len(paths), desc="Images", unit="image", disable=not progress) as bar,
-    ):
-        while batch := list(islice(decoded, batch_size)):
-            inputs = {path: pixels for path, pixels in batch if pixels is not None}
-            for m, pixels in enumerate(zip(*inputs.values(), strict=True)):
-                with precision():
-                    rows = encoders[m].encode_images(torch.stack(pixels).to(precision.device))  # [B, D]
-                if m not in features:
-                    features[m] = torch.empty(len(paths), rows.shape[1])
-                features[m][len(readable) : len(readable) + len(rows)] = normalize(rows.float())
-            readable.extend(inputs)
-            bar.update(len(batch))
-    if not readable:
-        raise InputError(f"none of the images in {folder} can be read. The warnings above give the reasons.")
-    return EncodedImages(readable, [matrix[: len(readable)] for matrix in features.values()])
+    """All of `encode_batches` at once."""
+    if not (batches := list(encode_batches(folder, paths, encoders, precision, batch_size, progress))):
+        raise none_readable(folder)
+    features = [torch.cat(parts) for parts in zip(*(batch.features for batch in batches), strict=True)]
+    return EncodedImages([path for batch in batches for path in batch.paths], features)
+
+
+def none_readable(folder: Path) -> InputError:
+    return InputError(f"none of the images in {folder} can be read. The warnings above give the reasons.")
 
 
 @torch.no_grad()

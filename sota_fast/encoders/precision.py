@@ -11,7 +11,8 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from sota_fast.backends import choose, native
+from sota_fast.backends import choose
+from sota_fast.backends.linear import FixedPointLinear, fixed_point_is_faster
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
@@ -22,7 +23,7 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         if any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16"))):
             return torch.bfloat16
-        if choose("auto", None, device)[0] == "cpu" and "avx2" in native.variants():
+        if choose("auto", None, device)[0] == "cpu" and fixed_point_is_faster():
             return torch.int16
     return torch.float32
 
@@ -88,29 +89,21 @@ class _Weights:
         return self.source.to(self.dtype)
 
     @cached_property
-    def forward(self) -> Any:
-        return native.kernels().Linear(self.source.contiguous().numpy(), torch.get_num_threads())
+    def forward(self) -> FixedPointLinear:
+        return FixedPointLinear(self.source)
 
     @cached_property
-    def backward(self) -> Any:
-        return native.kernels().Linear(self.source.T.contiguous().numpy(), torch.get_num_threads())
+    def backward(self) -> FixedPointLinear:
+        return FixedPointLinear(self.source.T)
 
 
 class _FixedPointProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: _Weights, bias: Tensor | None) -> Tensor:
         ctx.weights = weights
-        return _multiply(weights.forward, x, bias, weights.source.shape[0])
+        return weights.forward(x, bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _multiply(ctx.weights.backward, gradient, None, ctx.weights.source.shape[1]), None, None
-
-
-def _multiply(layer: Any, x: Tensor, bias: Tensor | None, width: int) -> Tensor:
-    out = x.new_empty(*x.shape[:-1], width)
-    rows = x.detach().contiguous().view(-1, x.shape[-1]).numpy()
-    offsets = None if bias is None else bias.detach().contiguous().numpy()
-    layer.apply(rows, offsets, out.view(-1, width).numpy(), torch.get_num_threads())
-    return out
+        return ctx.weights.backward(gradient), None, None

@@ -1,1 +1,1 @@
-"""From a folder and class names to a table of labels. Only `pipeline` loads torch."""
+"""From images or features to a table of labels. `classes`, `job`, `models` and `table` load without torch."""

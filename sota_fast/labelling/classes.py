@@ -16,7 +16,7 @@ _QUOTED_NAME = re.compile(r'"((?:[^"\x00-\x1f]|"")*)"')
 _NOT_A_NAME = re.compile(r'[\x00-\x1f]|[,;]$|^["`\[{]')
 
 
-def read_classes(source: str) -> list[str]:
+def read_classes(source: str, keep_repeats: bool = False) -> list[str]:
     """The distinct names in a text file with one name a line, or else in a list with commas between them."""
     if os.path.exists(source) and not os.path.isdir(source):
         names = _read_class_file(Path(source))
@@ -24,7 +24,8 @@ def read_classes(source: str) -> list[str]:
         raise InputError(f"--classes: there is no file {source}. Give a text file, or names such as cat,dog.")
     else:
         names = source.split(",")
-    classes = distinct_classes(name.strip() for name in names)
+    names = [name.strip() for name in names if name.strip()]
+    classes = names if keep_repeats else distinct_classes(names)
     if not classes:
         raise InputError(f"--classes: {source!r} holds no class names. Give names such as cat,dog, or one name a line.")
     if len(classes) == 1:

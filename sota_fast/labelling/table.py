@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from sota_fast.errors import InputError
 from sota_fast.files import atomic_write
@@ -12,33 +13,42 @@ from sota_fast.files import atomic_write
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def check_output(output: Path, inputs: Iterable[Path] = ()) -> None:
+def check_output(output: Path, inputs: Iterable[Path | str] = (), option: str = "--output") -> None:
     """Refuse now an output that could not be written, or that would replace an input. Nothing is left behind."""
     try:
         tempfile.TemporaryFile(dir=output.resolve().parent).close()
         if not output.exists():
             return
     except OSError as error:
-        raise InputError(f"--output: cannot write {output}: {error.strerror}. Choose another folder.") from error
+        raise InputError(f"{option}: cannot write {output}: {error.strerror}. Choose another folder.") from error
     if not output.is_file():
-        raise InputError(f"--output: {output} is a folder or a device. Name a file, such as labels.csv.")
+        raise InputError(f"{option}: {output} is a folder or a device. Name a file.")
     if not os.access(output, os.W_OK):
-        raise InputError(f"--output: {output} is read-only. Choose another name.")
-    if any(os.path.exists(path) and output.samefile(path) for path in inputs):
-        raise InputError(f"--output: {output} is one of the inputs. Choose another name.")
+        raise InputError(f"{option}: {output} is read-only. Choose another name.")
+    if any(os.path.exists(path) and (output.samefile(path) or _is_in_store(output, path)) for path in inputs):
+        raise InputError(f"{option}: {output} is one of the inputs. Choose another name.")
 
 
-def write_labels(output: Path, paths: Sequence[str], labels: Sequence[str], confidence: Sequence[float]) -> None:
-    """Write UTF-8 rows of path, label and confidence. An earlier file stays whole until the new one is complete."""
+def _is_in_store(output: Path, source: Path | str) -> bool:
+    return output.suffix == ".safetensors" and output.resolve().is_relative_to(Path(source).resolve())
+
+
+def write_labels(output: Path, paths: Iterable[str], classes: Sequence[str], ranked: Any, confidence: Any) -> None:
+    """UTF-8 rows of path, label, confidence and runners-up, from arrays [N, top] of class numbers and [N].
+
+    An earlier file stays whole until the new one is complete.
+    """
+    names = [_as_text(name, prefix="'") for name in classes]
     # A file name need not be valid Unicode; escaping it keeps the other rows readable.
     with (
         atomic_write(output) as draft,
         draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         table = csv.writer(file)
-        table.writerow(["path", "label", "confidence"])
-        for path, label, chance in zip(paths, labels, confidence, strict=True):
-            table.writerow([_as_text(path, prefix="./"), _as_text(label, prefix="'"), f"{chance:.4f}"])
+        table.writerow(["path", "label", "confidence", *(f"label_{n + 1}" for n in range(1, ranked.shape[1]))])
+        for path, numbers, chance in zip(paths, ranked, confidence, strict=True):
+            label, *others = (names[number] for number in numbers.tolist())
+            table.writerow([_as_text(path, prefix="./"), label, f"{chance:.4f}", *others])
 
 
 def _as_text(cell: str, prefix: str) -> str:

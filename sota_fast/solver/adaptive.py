@@ -10,17 +10,14 @@ import math
 import torch
 from torch import Tensor
 
-from sota_fast.backends import BackendName
 from sota_fast.backends.block import Bonuses
 from sota_fast.backends.columns import Columns
 from sota_fast.solver.confidence import estimate_confidence
-from sota_fast.solver.guide import Guide
-from sota_fast.solver.knowledge import KNOWN_WEIGHT, Knowledge
-from sota_fast.solver.mixtures import START_ROWS
+from sota_fast.solver.guide import Guide, Outcome, Setting
+from sota_fast.solver.knowledge import KNOWN_WEIGHT
 from sota_fast.solver.neighbours import Graph
-from sota_fast.solver.presets import Preset
-from sota_fast.solver.rows import Rows
 from sota_fast.solver.rule import Rule
+from sota_fast.solver.survey import START_ROWS
 
 UNEVEN, EVEN = 0.70, 0.95  # between these the balance rises from 0 to 1
 MOST_PULL = 0.5  # bound on a column's potential at full balance, in units of S
@@ -41,16 +38,13 @@ def evenness(counts: Tensor) -> Tensor:
 
 
 class AdaptiveGuide(Guide):
-    def __init__(
-        self, rows: Rows, knowledge: Knowledge, preset: Preset, eps: float, backend: BackendName, graph: Graph
-    ) -> None:
-        super().__init__(rows, knowledge, preset, eps, backend)
+    def __init__(self, setting: Setting, graph: Graph) -> None:
+        super().__init__(setting)
+        rows, knowledge, survey = setting.rows, setting.knowledge, setting.survey
         self.graph, images, classes = graph, rows.count, rows.layout.classes
         self.widths = torch.tensor(rows.layout.widths).to(self.log_targets)
-        masses = rows.sum(lambda block: block.semantic.sum(1))[:, :classes]
-        self.log_masses, counts = (masses + EMPTY).log(), masses.mean(0)  # of zero-shot
-        tops = [block.semantic.mean(0).max(1) for block in rows.blocks]
-        self.trust = torch.cat([top.values for top in tops]).mean()  # how sure zero-shot is
+        self.log_masses, counts = (survey.masses + EMPTY).log(), survey.masses.mean(0)  # of zero-shot
+        self.trust = survey.trust  # how sure zero-shot is
         self.enough = images / (images + ROWS_A_CLASS * classes)
         self.coverage = float((knowledge.counts > 0).sum()) / classes  # the share of classes with a known image
         self.fade = max(min((images - START_ROWS) / (ALL_ROWS - START_ROWS), 1.0), self.coverage)
@@ -59,8 +53,8 @@ class AdaptiveGuide(Guide):
         # The size of a present class. If it followed the plan, the penalty on rare classes would feed on itself.
         self.typical = images / (classes * even)
 
-        voters = knowledge.spread(1, rows.full(0, images))  # at first only known images vote as neighbours
-        self._listen(torch.cat([top.indices for top in tops]).int(), graph.weights * graph.at_neighbours(voters))
+        voters = knowledge.spread(1, rows.full(0, rows.local))  # at first only known images vote as neighbours
+        self._listen(survey.favourites, graph.weights * graph.at_neighbours(voters))
         self._steer(counts, even, self.rule.alpha, self.rule.beta)
         # On clearly even data the logits go first: a wrong first mean would swap two classes for good.
         self.rule.alpha.mul_(1 - self.balanced**4 / 2)
@@ -71,13 +65,17 @@ class AdaptiveGuide(Guide):
         start = (self.potentials * self.coverage).clamp_(-self.bound, self.bound)
         return self.rows.pull(start, self.log_targets, self.bound, self.preset.rounds, self.tolerance)
 
-    def update(self, columns: Columns, alpha: Tensor, beta: Tensor) -> None:
-        self.potentials = columns.potentials - (0 if self.knowledge.targets is None else columns.potentials.max())
-        favourites = self.rows.gather(lambda block: block.favourites())  # the labels before any column is scaled
+    def demand(self) -> Tensor:
+        favourites = self.rows.collect(lambda block: block.favourites(), dtype=torch.int32)
         demand = torch.zeros_like(self.log_targets, dtype=favourites.dtype)
-        demand.index_add_(0, favourites, torch.ones_like(favourites))
-        self._listen(self.rows.gather(lambda block: block.labels), self.graph.weights)
-        self._steer(columns.masses, evenness(demand.to(alpha.dtype)), alpha, beta)
+        return self.rows.team.sum(
+            demand.index_add_(0, favourites, torch.ones_like(favourites)).to(self.log_targets.dtype)
+        )
+
+    def update(self, outcome: Outcome) -> None:
+        self.potentials = outcome.potentials - (0 if self.knowledge.targets is None else outcome.potentials.max())
+        self._listen(self.rows.labels(), self.graph.weights)
+        self._steer(outcome.masses, evenness(outcome.demand), outcome.alpha, outcome.beta)
 
     def confidence(self, columns: Columns) -> Tensor:
         folder = self.log_masses, self.typical, self.agreement * self.enough, self.fade
@@ -86,7 +84,8 @@ class AdaptiveGuide(Guide):
     def _listen(self, labels: Tensor, weights: Tensor) -> None:
         """Each image's neighbours vote for their own labels."""
         votes = self.graph.at_neighbours(labels)
-        self.agreement = (votes == labels[:, None]).sum().to(weights.dtype) / max(votes.numel(), 1)
+        agreeing = self.rows.team.sum((votes == labels[:, None]).sum())
+        self.agreement = agreeing.to(weights.dtype) / max(self.rows.count * votes.shape[1], 1)
         self.extra = Bonuses(votes, weights * (self.agreement.square() * (self.fade * NEIGHBOUR_WEIGHT / self.eps)))
         if self.pins is not None:
             self.extra = Bonuses(*(torch.cat(pair, 1) for pair in zip(self.extra, self.pins, strict=True)))

@@ -27,11 +27,13 @@ def estimate_confidence(
     fade: float,  # how far the labels are the solver's rather than zero-shot's
 ) -> Tensor:
     if rows.layout.classes == 1:
-        return rows.full(1, rows.count)
-    counts, labels = columns.masses, rows.gather(lambda block: block.labels).long()
+        return rows.full(1, rows.local)
+    counts, labels = columns.masses, rows.labels().long()
     # A prior can push a class far down, which must not move the level of the others.
     potentials = (columns.potentials - columns.potentials.median()).clamp(-1 / eps, 1 / eps)
-    figures = rows.gather(lambda block: _row_figures(block, potentials - potentials.mean(), counts))
+    figures = rows.collect(
+        lambda block: _row_figures(block, potentials - potentials.mean(), counts), 3 + len(log_masses)
+    )
     own, rival, filled, supports = figures[:, 0] * eps, figures[:, 1] * eps, figures[:, 2], figures[:, 3:]
     support, size = supports.mean(1), counts[labels].clamp(min=0.1)
     nearby = (graph.weights * graph.at_neighbours(support)).sum(1) + support / NEIGHBOURS
@@ -41,12 +43,12 @@ def estimate_confidence(
         4.76 * (own - rival) / (own.abs() + 0.1)  # a clear lead in S
         + 0.63 * nearby.logit(1e-3)  # zero-shot's support for the labels around the image
         + 0.84 * (share + size.log())  # the image's share of its zero-shot column, times the class's size
-        - 0.64 * ((support + 0.01) / (_class_means(support, labels, len(counts)) + 0.01)).log()  # offsets those two
+        - 0.64 * ((support + 0.01) / (_class_means(rows, support, labels) + 0.01)).log()  # offsets those two
         + 7.11 * (filled + 0.01).log()  # zero-shot's mass on classes that are well filled
         - 1.41 * (size / typical).log().clamp(max=0)  # offsets the size, which would doubt every small class
     )
-    unknown = knowledge.spread(0, rows.full(1 / max(rows.count - len(knowledge.rows), 1), rows.count))
-    level = -0.30 * (unknown @ rank) - 1.33 * (unknown @ (rival.clamp(min=0) + 0.01).log()) + 0.64 * agreement - 1.10
+    unknown = knowledge.spread(0, rows.full(1 / max(rows.count - knowledge.count, 1), rows.local))
+    level = rows.team.sum(unknown @ (-0.30 * rank - 1.33 * (rival.clamp(min=0) + 0.01).log())) + 0.64 * agreement - 1.10
     return knowledge.spread(1, support.lerp((0.42 * rank + level).sigmoid(), fade))
 
 
@@ -62,8 +64,8 @@ def _row_figures(block: Block, potentials: Tensor, counts: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def _class_means(values: Tensor, labels: Tensor, classes: int) -> Tensor:
+def _class_means(rows: Rows, values: Tensor, labels: Tensor) -> Tensor:
     """For each image, the mean of `values` in its class. In fixed point, which adds alike in any order."""
     pairs = torch.stack([(values * 2**24).long(), torch.ones_like(labels)], 1)
-    sums = pairs.new_zeros(classes, 2).index_add_(0, labels, pairs).to(values.dtype)
+    sums = rows.team.sum(pairs.new_zeros(rows.layout.classes, 2).index_add_(0, labels, pairs)).to(values.dtype)
     return (sums[:, 0] / sums[:, 1] / 2**24)[labels]

@@ -1,14 +1,17 @@
 """The solver's inputs: taking them in any form, and saying what is wrong with them."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from sota_fast.backends.staging import fetch
 from sota_fast.errors import InputError
+from sota_fast.matrices import Features, ShardedMatrix, take_rows
 from sota_fast.tensors import as_real_tensor, slices, to_unit_length
 
 
@@ -16,8 +19,8 @@ class ZeroShot:
     """Stands in for the logits `scale` x cosine(image, text), which are computed a few rows at a time."""
 
     def __init__(self, image_features: Any, text_features: Any, scale: float = 100.0) -> None:
-        self.image_features = _matrix(image_features, "image_features")
-        text = _matrix(text_features, "text_features")
+        self.image_features = _features(image_features, "image_features")
+        text = _matrix(text_features, "text_features", least_rows=1)
         self.scale = float(scale.detach() if isinstance(scale, Tensor) else scale)
         if text.shape[1] != self.image_features.shape[1]:
             raise InputError(
@@ -29,37 +32,47 @@ class ZeroShot:
         self.dtype = torch.float64 if self.image_features.dtype == torch.float64 else torch.float32
         self.device = self.image_features.device
         self.shape = len(self.image_features), len(text)
-        _check_values(text, "text_features", self.dtype, are_features=True)
+        _check_values(text, "text_features", self.dtype, True, slice(0, len(text)))
         self.text_features = to_unit_length(text.to(self.device, self.dtype))
+        self._product: Callable[[Tensor], Tensor] | None = None
 
     def __getitem__(self, rows: slice) -> Tensor:
         """The logits of those rows."""
-        return to_unit_length(self.image_features[rows].to(self.dtype)) @ (self.text_features.T * self.scale)
+        images = to_unit_length(fetch(self.image_features[rows], self.device, self.dtype))
+        return self._product(images) if self._product else (images * self.scale) @ self.text_features.T
 
     def to(self, device: torch.device) -> "ZeroShot":
-        """The same logits, computed on `device`."""
-        return (
-            self if device == self.device else ZeroShot(self.image_features.to(device), self.text_features, self.scale)
-        )
+        """The same logits, computed on `device`. The image features stay where they are."""
+        moved = copy.copy(self)
+        moved.device, moved.text_features = device, self.text_features.to(device)
+        return moved
+
+    def with_product(self, prepare: Callable[[Tensor], Callable[[Tensor], Tensor]]) -> "ZeroShot":
+        """The same logits, by the function that `prepare` makes of the scaled text features."""
+        changed = copy.copy(self)
+        changed._product = prepare(self.text_features * self.scale)
+        return changed
 
 
 @dataclass(frozen=True)
 class Inputs:
     """Matrices whose shapes fit together. Their values are checked as blocks load them."""
 
-    features: list[Tensor]
+    features: list[Features]
     logits: list[Tensor | ZeroShot]
 
     @classmethod
-    def of(cls, features: Any, logits: Any) -> "Inputs":
+    def of(cls, features: Any, logits: Any, may_be_empty: bool = False) -> "Inputs":
         inputs = cls(
-            [_matrix(x, f"features[{v}]") for v, x in enumerate(_per_model(features, "features"))],
+            [_features(x, f"features[{v}]") for v, x in enumerate(_per_model(features, "features"))],
             [
                 y if isinstance(y, ZeroShot) else _matrix(y, f"logits[{u}]")
                 for u, y in enumerate(_per_model(logits, "logits"))
             ],
         )
         for name, matrix in inputs.named():
+            if not (matrix.shape[0] or may_be_empty):
+                raise _bad_shape(name, matrix.shape)
             if matrix.shape[0] != inputs.rows:
                 raise InputError(
                     f"{name} has {matrix.shape[0]} rows but features[0] has {inputs.rows}; "
@@ -71,7 +84,7 @@ class Inputs:
                     f"logits[{u}] has {matrix.shape[1]} classes but logits[0] has {inputs.classes}; "
                     "score the same classes with every model"
                 )
-            if isinstance(matrix, Tensor) and _are_probabilities(matrix[:16]) and _are_probabilities(matrix):
+            if isinstance(matrix, Tensor) and _are_probabilities(matrix):
                 raise InputError(
                     f"logits[{u}] holds probabilities (each row sums to 1); "
                     "pass the values from before the softmax (100 x cosine for CLIP), or their logarithm"
@@ -99,22 +112,20 @@ class Inputs:
         in_float64 = backend == "reference" and any(matrix.dtype == torch.float64 for _, matrix in self.named())
         return torch.float64 if in_float64 else torch.float32
 
-    def named(self) -> list[tuple[str, Tensor | ZeroShot]]:
-        named: list[tuple[str, Tensor | ZeroShot]] = [(f"features[{v}]", x) for v, x in enumerate(self.features)]
+    def named(self) -> list[tuple[str, Features | ZeroShot]]:
+        named: list[tuple[str, Features | ZeroShot]] = [(f"features[{v}]", x) for v, x in enumerate(self.features)]
         return named + [(f"logits[{u}]", y) for u, y in enumerate(self.logits)]
 
-    def sample(self, count: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-        """Each model's unit features of the same `count` images, drawn with a fixed seed."""
-        drawn = torch.randperm(self.rows, generator=torch.Generator().manual_seed(0), device="cpu")[:count]
-        return [to_unit_length(x.index_select(0, drawn.to(x.device)).to(device).to(dtype)) for x in self.features]
+    def unit_rows(self, model: int, rows: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return to_unit_length(take_rows(self.features[model], rows).to(device).to(dtype))
 
-    def explain_bad_values(self, dtype: torch.dtype) -> NoReturn:
-        """Raise the error for values that a block has refused."""
+    def explain_bad_values(self, dtype: torch.dtype, span: slice) -> NoReturn:
+        """Raise the error for the values that the block of those rows has refused."""
         for name, matrix in self.named():
             if isinstance(matrix, ZeroShot):
-                _check_values(matrix.image_features, f"{name}.image_features", dtype, are_features=True)
+                _check_values(matrix.image_features, f"{name}.image_features", dtype, True, span)
             else:
-                _check_values(matrix, name, dtype, are_features=name.startswith("features"))
+                _check_values(matrix, name, dtype, name.startswith("features"), span)
         raise InputError(f"features or logits are too small or too large for {dtype}; rescale them")
 
 
@@ -126,22 +137,33 @@ def _per_model(value: Any, name: str) -> list[Any]:
     return matrices
 
 
-def _matrix(value: Any, name: str) -> Tensor:
+def _features(value: Any, name: str) -> Features:
+    return value if isinstance(value, ShardedMatrix) else _matrix(value, name)
+
+
+def _matrix(value: Any, name: str, least_rows: int = 0) -> Tensor:
     matrix = as_real_tensor(value, name).detach()
-    if matrix.ndim != 2 or 0 in matrix.shape:
-        raise InputError(f"{name} has shape {list(matrix.shape)}; pass a matrix with at least one row and one column")
+    if matrix.ndim != 2 or len(matrix) < least_rows or not matrix.shape[1]:
+        raise _bad_shape(name, matrix.shape)
     return matrix
 
 
+def _bad_shape(name: str, shape: Sequence[int]) -> InputError:
+    return InputError(f"{name} has shape {list(shape)}; pass a matrix with at least one row and one column")
+
+
 def _are_probabilities(matrix: Tensor) -> bool:
-    if matrix.shape[1] == 1:
+    def holds(rows: slice) -> bool:
+        values = matrix[rows].float()
+        return bool(values.min() >= 0) and bool(((values.sum(1) - 1).abs() < 0.01).all())  # bfloat16's rounding fits
+
+    if matrix.shape[1] == 1 or not len(matrix):
         return False
-    values = matrix.float()
-    return bool(values.min() >= 0) and bool(((values.sum(1) - 1).abs() < 0.01).all())  # bfloat16's rounding fits
+    return holds(slice(16)) and all(map(holds, slices(16, len(matrix), (1 << 22) // matrix.shape[1])))
 
 
-def _check_values(matrix: Tensor, name: str, dtype: torch.dtype, are_features: bool) -> None:
-    for rows in slices(0, len(matrix), (1 << 22) // matrix.shape[1]):
+def _check_values(matrix: Features, name: str, dtype: torch.dtype, are_features: bool, span: slice) -> None:
+    for rows in slices(span.start, span.stop, (1 << 22) // matrix.shape[1]):
         values = matrix[rows].to(dtype)
         faults = {
             "holds NaN; remove that image, or encode it again in higher precision": values.isnan().any(1),

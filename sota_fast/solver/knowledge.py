@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sota_fast.backends.block import Block, Layout
+from sota_fast.backends.block import Block
 from sota_fast.errors import InputError
+from sota_fast.solver.rows import Rows
 from sota_fast.tensors import as_real_tensor
 
 PRIOR_TOLERANCE = 1e-3  # L1 distance of the plan's column sums from the prior, at total mass 1
@@ -16,19 +17,37 @@ KNOWN_WEIGHT = 16  # a known image counts as this many in its class's mixture
 
 @dataclass(frozen=True)
 class Knowledge:
-    rows: Tensor  # [L], the numbers of the known images, in order
+    rows: Tensor  # [L], this rank's known images, in order
     classes: Tensor  # [L]
+    doubts: Tensor  # [L], tiny, and growing over all ranks' rows: they order a class's known images
+    count: int  # of known images, on all ranks as the rest
     counts: Tensor  # [K], known images in each class
     targets: Tensor | None  # [K], images in each class under the prior, the known ones among them
 
     @classmethod
-    def of(cls, known_labels: Any, class_prior: Any, images: int, layout: Layout) -> "Knowledge":
-        labels = torch.empty(0).long() if known_labels is None else _known_labels(known_labels, images, layout.classes)
-        rows = (labels >= 0).nonzero()[:, 0]
-        counts = torch.bincount(labels[rows], minlength=layout.classes)
-        targets = None if class_prior is None else _targets(class_prior, counts, images).to(layout.device, layout.dtype)
+    def of(cls, known_labels: Any, class_prior: Any, rows: Rows) -> "Knowledge":
+        layout, team = rows.layout, rows.team
+        with team.agreeing():
+            labels = (
+                torch.empty(0).long()
+                if known_labels is None
+                else _known_labels(known_labels, rows.local, layout.classes)
+            )
+        known = (labels >= 0).nonzero()[:, 0]
+        counts = team.sum(torch.bincount(labels[known], minlength=layout.classes))
+        with team.agreeing():
+            targets = None if class_prior is None else _targets(class_prior, counts, rows.count)
+        if len(set(team.share(None if targets is None else targets.numpy().tobytes()))) > 1:
+            raise InputError("the ranks have different values of class_prior; give each the prior of all images")
+        doubts = (1 + (known + rows.first).double() / rows.count) * 1e-30
+        numbers = known.to(layout.device), labels[known].to(layout.device)
+        place = layout.device, layout.dtype
         return cls(
-            rows.to(layout.device), labels[rows].to(layout.device), counts.to(layout.device, layout.dtype), targets
+            *numbers,
+            doubts.to(*place),
+            int(counts.sum()),
+            counts.to(*place),
+            None if targets is None else targets.to(*place),
         )
 
     def spread(self, values: Tensor | float, into: Tensor) -> Tensor:
@@ -37,18 +56,13 @@ class Knowledge:
             return into.index_copy_(0, self.rows, values.to(into.dtype))
         return into.index_fill_(0, self.rows, values)
 
-    def within(self, block: Block) -> tuple[Tensor, Tensor]:
-        """The block's known rows, numbered from its start, and their classes."""
-        inside = (block.start <= self.rows) & (self.rows < block.start + block.rows)
-        return self.rows[inside] - block.start, self.classes[inside]
-
     def correct_zero_shot(self, block: Block) -> None:
         """Make every Y_u certain of the known labels, so that the first means are taken from those images."""
         if len(self.rows):
-            local, classes = self.within(block)
-            doubt = (1 + (local + block.start) / (self.rows[-1] + 1)) * 1e-30  # orders a class's known images
-            block.semantic[:, local, : block.layout.classes] = doubt[:, None].to(block.layout.dtype)
-            block.semantic[:, local, classes] = 1
+            inside = (block.start <= self.rows) & (self.rows < block.start + block.rows)
+            local = self.rows[inside] - block.start
+            block.semantic[:, local, : block.layout.classes] = self.doubts[inside, None]
+            block.semantic[:, local, self.classes[inside]] = 1
 
 
 def _known_labels(value: Any, images: int, classes: int) -> Tensor:

@@ -5,7 +5,6 @@ All models are held in one padded batch, so that a step is a few tensor operatio
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,12 +12,11 @@ from torch.nn.functional import pad
 
 from sota_fast.backends import cpu
 from sota_fast.backends.block import padded_width
-from sota_fast.solver.knowledge import KNOWN_WEIGHT, Knowledge
+from sota_fast.solver.knowledge import KNOWN_WEIGHT
 from sota_fast.solver.presets import Preset
-from sota_fast.solver.rows import Rows
-from sota_fast.solver.sums import known_sums, second_moments, weighted_sums
+from sota_fast.solver.sums import Sums
+from sota_fast.solver.survey import Survey
 
-START_ROWS = 8  # a class's first mean is taken from this many of its surest images
 LEAST_VARIANCE = 1e-6  # over the width
 RIDGE = 1e-4  # times the mean variance, added to the diagonal of a full covariance
 LEAST_COUNT = 1e-12  # the old mean's weight in the new one, by which an empty class keeps its mean
@@ -68,39 +66,34 @@ class Mixtures:
 
 
 class Estimator:
-    """Fits mixtures to plans over `rows`. The features' second moments never change, so they are taken once."""
+    """Fits mixtures to plans. The features' second moments never change, so they are taken once."""
 
-    def __init__(self, rows: Rows, preset: Preset, knowledge: Knowledge, sample: list[Tensor]) -> None:
+    def __init__(self, sums: Sums, survey: Survey, preset: Preset, sample: list[Tensor]) -> None:
         """`sample` holds some rows of each model's features, if the preset needs the data's variances."""
+        rows, knowledge = sums.rows, sums.knowledge
         self.rows, self.preset, self.knowledge, layout = rows, preset, knowledge, rows.layout
         self.inverse_widths = torch.tensor([[1 / width] for width in layout.widths], dtype=layout.dtype).to(
             layout.device
         )
         self.least_variance = LEAST_VARIANCE * self.inverse_widths
-        fused = isinstance(rows.blocks[0], cpu.CpuBlock)
-        self.first = Mixtures(self._first_means(), self._first_variances(sample), layout.widths, fused)
+        # The weighted sum of each class's surest rows. A class that no row favours still gets a mean.
+        values = survey.top_values + torch.finfo(layout.dtype).tiny
+        means = _unit_length(sums.weighted(survey.top_rows, values / values[0]))
+        self.first = Mixtures(means, self._first_variances(sample), layout.widths, rows.block_type is cpu.CpuBlock)
 
         # The plan counts a known row once. Its further weight is the same in every iteration.
         full = preset.covariance == "full"
-        moments = rows.sum(lambda block: second_moments(block, full) if full else block.squares)
-        self.total = rows.count + (KNOWN_WEIGHT - 1) * len(knowledge.rows)
+        moments = sums.second_moments(full) if full else survey.squares
+        self.total = rows.count + (KNOWN_WEIGHT - 1) * knowledge.count
         self.known_sums = None
-        if len(knowledge.rows):
-            self.known_sums = rows.sum(partial(known_sums, knowledge=knowledge)) * (KNOWN_WEIGHT - 1)
-            moments = moments + rows.sum(partial(second_moments, full=full, knowledge=knowledge)) * (KNOWN_WEIGHT - 1)
+        if knowledge.count:
+            self.known_sums = sums.known().mul_(KNOWN_WEIGHT - 1)
+            moments = moments + sums.second_moments(full, known_only=True) * (KNOWN_WEIGHT - 1)
         if full:
             self.centre = moments[:, -1:] / self.total  # [V, 1, W]
             self.scatter = moments[:, :-1] - self.total * self.centre.mT * self.centre
         else:
             self.squares = moments.to(layout.dtype) + preset.variance_rows * self.first.covariance
-
-    def _first_means(self) -> Tensor:
-        """The weighted sum of each class's surest rows, at unit length."""
-        values, numbers = self.rows.top(START_ROWS)
-        values = values + torch.finfo(values.dtype).tiny  # a class that no row favours still gets a mean
-        if len(self.knowledge.rows):
-            values *= self.knowledge.spread(KNOWN_WEIGHT, self.rows.full(1, self.rows.count))[numbers]
-        return _unit_length(self.rows.sum(partial(weighted_sums, numbers=numbers, weights=values / values[0])))
 
     def _first_variances(self, sample: list[Tensor]) -> Tensor:
         variances = self.inverse_widths.repeat(1, padded_width(self.rows.layout.widths))
@@ -109,10 +102,10 @@ class Estimator:
         return variances
 
     def update(self, old: Mixtures, counts: Tensor, sums: Tensor) -> Mixtures:
-        """The M-step, from the plan T's column sums [K] and T'X [V, K, W]."""
+        """The M-step, from the plan T's column sums [K] and T'X [V, K, W], which it may overwrite."""
         preset = self.preset
         if self.known_sums is not None:
-            counts, sums = counts + self.knowledge.counts * (KNOWN_WEIGHT - 1), sums + self.known_sums
+            counts, sums = counts + self.knowledge.counts * (KNOWN_WEIGHT - 1), sums.add_(self.known_sums)
         anchors, weight = (self.first.means, preset.mean_rows) if preset.mean_rows else (old.means, LEAST_COUNT)
         if preset.covariance == "full":
             counts, sums = counts.to(self.scatter.dtype)[:, None], sums.to(self.scatter.dtype)

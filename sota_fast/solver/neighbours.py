@@ -2,6 +2,7 @@
 
 The features are projected onto their main directions, a tree of median splits cuts the images into groups, and each
 group is searched exactly. It reads the inputs, not their 16-bit copies, so that all back ends find the same graph.
+Every rank holds all projected points and builds the same tree; the ranks share the groups out.
 """
 
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from sota_fast.backends.staging import fetch
 from sota_fast.solver.inputs import Inputs
 from sota_fast.solver.rows import Rows
 from sota_fast.tensors import round_up, row_lengths, slices, widest_float
@@ -23,37 +25,52 @@ ONE_WAY = 0.25  # the weight of a neighbour that does not have the image among i
 
 
 class Graph(NamedTuple):
-    neighbours: Tensor  # [N, J] int32, J = min(NEIGHBOURS, N - 1)
+    """Of this rank's N images."""
+
+    neighbours: Tensor  # [N, J] int32, numbered over all ranks; J = min(NEIGHBOURS, all images - 1)
     weights: Tensor  # [N, J]; a row adds up to at most 1
+    rows: Rows
 
     def at_neighbours(self, values: Tensor) -> Tensor:
-        """values [N, ...] as [N, J, ...]."""
-        return values.index_select(0, self.neighbours.flatten()).view(*self.neighbours.shape, *values.shape[1:])
+        """values [N] as [N, J]."""
+        return _at(self.rows.everyones(values), self.neighbours)
+
+
+def _at(values: Tensor, neighbours: Tensor) -> Tensor:
+    return values.index_select(0, neighbours.flatten()).view(*neighbours.shape, *values.shape[1:])
 
 
 def find_graph(inputs: Inputs, sample: list[Tensor], rows: Rows) -> Graph:
-    plenty = rows.count > max(GROUP_ROWS, MANY_ROWS_A_CLASS * inputs.classes)
-    levels = ((rows.count - 1) // (SMALL_GROUP_ROWS if plenty else GROUP_ROWS)).bit_length()
-    points = _project(inputs, sample, rows, round_up(rows.count, 1 << levels))
-    groups, count, block = _split(points, levels), min(NEIGHBOURS, rows.count - 1), rows.blocks[0]
-    found = []
-    for some in slices(0, len(groups), 8 * block.load_elements // groups.shape[1] ** 2):
-        members = groups[some]
-        nearest = block.nearest(points[members], count + 1)
-        found.append(members.gather(1, nearest.flatten(1)).view(-1, count + 1))
-    candidates = torch.empty(len(points), count + 1, dtype=torch.int32, device=points.device)
-    candidates = candidates.index_copy_(0, groups.flatten(), torch.cat(found).int())[: rows.count]
+    candidates = _search(inputs, sample, rows)
     # An image is its own nearest, unless it has copies. Those rank alike, so any of them can stand in for it.
-    own = torch.arange(rows.count, dtype=torch.int32, device=points.device)[:, None]
+    own = torch.arange(rows.count, dtype=torch.int32, device=candidates.device)[:, None]
     neighbours = candidates[:, 1:].where(candidates[:, 1:] != own, candidates[:, :1])
     neighbours = neighbours.where(neighbours < rows.count, own)  # a filler point, if all others lie further
-    graph = Graph(neighbours, points)
-    mutual = (graph.at_neighbours(neighbours) == own[..., None]).any(2)
-    return Graph(neighbours, mutual.to(points.dtype).clamp_(min=ONE_WAY) / NEIGHBOURS)
+    ours = slice(rows.first, rows.first + rows.local)
+    mutual = (_at(neighbours, neighbours[ours]) == own[ours, :, None]).any(2)
+    return Graph(neighbours[ours].clone(), mutual.to(rows.layout.dtype).clamp_(min=ONE_WAY) / NEIGHBOURS, rows)
+
+
+def _search(inputs: Inputs, sample: list[Tensor], rows: Rows) -> Tensor:
+    """The J + 1 nearest of every rank's images, themselves included."""
+    team, plenty = rows.team, rows.count > max(GROUP_ROWS, MANY_ROWS_A_CLASS * inputs.classes)
+    levels = ((rows.count - 1) // (SMALL_GROUP_ROWS if plenty else GROUP_ROWS)).bit_length()
+    # Zeros after the last image let the groups halve evenly.
+    lengths = [*rows.shards[:-1], rows.shards[-1] + round_up(rows.count, 1 << levels) - rows.count]
+    points = team.join(_project(inputs, sample, rows, lengths[team.rank]), lengths)
+    groups, count = _split(points, levels), min(NEIGHBOURS, rows.count - 1) + 1
+    shares = [len(team.span(len(groups), rank)) for rank in range(team.size)]
+    ours = groups.split(shares)[team.rank]
+    found = ours.new_empty(*ours.shape, count, dtype=torch.int32)
+    for some in slices(0, len(ours), rows.block_type.load_elements // groups.shape[1] ** 2):
+        nearest = rows.block_type.nearest(points[ours[some]], count)
+        found[some] = ours[some].gather(1, nearest.flatten(1)).view_as(nearest)
+    found = team.join(found, shares).flatten(0, 1)
+    return torch.empty_like(found).index_copy_(0, groups.flatten(), found)[: rows.count]
 
 
 def _project(inputs: Inputs, sample: list[Tensor], rows: Rows, count: int) -> Tensor:
-    """Unit points [count, DIRECTIONS]. Those after the images are zeros, which let the groups halve evenly."""
+    """Unit points [count, DIRECTIONS]. Those after this rank's images are zeros."""
     z = torch.cat(sample, 1)
     centres = z.mean(0)
     parts = z.sub_(centres).split(list(inputs.widths), 1)
@@ -73,10 +90,10 @@ def _project(inputs: Inputs, sample: list[Tensor], rows: Rows, count: int) -> Te
         inputs.features, centres.split(list(inputs.widths)), spreads, directions, strict=True
     ):
         basis = basis / spread
-        for some in slices(0, rows.count, rows.blocks[0].load_elements // (4 * x.shape[1])):
-            values = x[some].to(z.device).to(z.dtype)
+        for some in slices(0, rows.local, rows.block_type.load_elements // (4 * x.shape[1])):
+            values = fetch(x[some], z.device, z.dtype)
             points[some].addcdiv_(values @ basis, row_lengths(values)).sub_(centre @ basis)
-    return normalize(points, eps=1e-6)  # copies of one image leave only rounding, which stays near 0
+    return normalize(points, eps=1e-6, out=points)  # copies of one image leave only rounding, which stays near 0
 
 
 def _split(points: Tensor, levels: int) -> Tensor:
@@ -89,6 +106,7 @@ def _split(points: Tensor, levels: int) -> Tensor:
         for _ in range(4):
             axis = normalize(scatter @ axis, dim=1)
         groups = groups.gather(1, (members @ axis)[..., 0].argsort(stable=True)).view(2 * len(groups), -1)
+        del members
     return groups
 
 

@@ -1,17 +1,17 @@
 """What `solve` returns."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sota_fast.errors import InputError
 from sota_fast.solver.driver import Fit
-from sota_fast.solver.model import Model
+from sota_fast.solver.model import Model, Top, check_top
 from sota_fast.solver.rows import Rows
 from sota_fast.solver.rule import Weights
+from sota_fast.tensors import plain_arithmetic, slices
 
 
 @dataclass(frozen=True)
@@ -22,22 +22,17 @@ class Iteration:
     objective: float | None  # with solve(..., objective=True)
 
 
-class Top(NamedTuple):
-    probabilities: Tensor  # [N, k], largest first
-    classes: Tensor  # [N, k]
-
-
 class Solution:
-    """Labels and all that goes with them, on the inputs' device."""
+    """Labels and all that goes with them, on the inputs' device. With a process group, the rows are this rank's."""
 
     def __init__(self, rows: Rows, fit: Fit, confidence: Tensor, backend: str, home: torch.device) -> None:
         self.backend = backend
-        self.labels = rows.gather(lambda block: block.labels).to(home, torch.int64)
+        self.labels = rows.labels().to(home, torch.int64)
         self.confidence = confidence.to(home)
         self.proportions = (fit.columns.masses / rows.count).to(home)
         self.history = [
             Iteration(
-                Weights(step.rule.alpha.to(home), step.rule.beta.to(home)),
+                Weights(step.weights.alpha.to(home), step.weights.beta.to(home)),
                 int(step.rounds),
                 int(step.changed),
                 None if step.objective is None else float(step.objective),
@@ -46,33 +41,40 @@ class Solution:
         ]
         self.weights = self.history[-1].weights
         means, covariances = ([x.to(home) for x in group] for group in fit.mixtures.unstack())
-        self.model = Model(means, covariances, fit.steps[-1].rule.to(home), self.proportions)
-        # Only the scores outlive the solve, not the blocks' features.
-        self._scores = [block.scores[:, : rows.layout.classes] for block in rows.blocks]
-        self._potentials = fit.columns.potentials
+        self.model = Model(means, covariances, fit.rule.to(home), self.proportions)
+        rows.keep_only_scores()
+        self._rows, self._potentials = rows, fit.columns.potentials
 
     @cached_property
     def probabilities(self) -> Tensor:
         """The transport plan [N, K]; its rows sum to 1."""
-        plans = [self._plan(scores).to(self.labels.device) for scores in self._scores]
-        return plans[0] if len(plans) == 1 else torch.cat(plans)
+        plan = self.confidence.new_empty(len(self.labels), len(self._potentials))
+        for rows, exponents in self._exponents():
+            plan[rows] = exponents.softmax(1)
+        return plan
 
     def top(self, k: int) -> Top:
         """Each image's `k` most probable classes. The first is its label."""
-        classes = len(self._potentials)
-        if not 1 <= k <= classes:
-            raise InputError(f"k must be between 1 and the number of classes, {classes}, not {k}")
-        pieces = [piece for scores in self._scores for piece in scores.split(max(1, (1 << 22) // classes))]
-        found = []
-        for scores, labels in zip(pieces, self.labels.split([len(piece) for piece in pieces]), strict=True):
+        check_top(k, len(self._potentials))
+        top = Top(self.confidence.new_empty(len(self.labels), k), self.labels.new_empty(len(self.labels), k))
+        for rows, exponents in self._exponents():
+            plan = exponents.softmax(1)
             # Ranked in the log domain, where the runners-up do not underflow into ties.
-            ranks = (scores + self._potentials).scatter_(1, labels.to(scores.device)[:, None], torch.inf)
-            best = ranks.topk(k).indices
-            found.append((self._plan(scores).gather(1, best), best))
-        return Top(*(torch.cat(parts).to(self.labels.device) for parts in zip(*found, strict=True)))
+            best = exponents.scatter_(1, self.labels[rows, None].to(plan.device), torch.inf).topk(k).indices
+            top.probabilities[rows], top.classes[rows] = plan.gather(1, best), best
+        return top
 
-    def _plan(self, scores: Tensor) -> Tensor:
-        return (scores + self._potentials).softmax(1)
+    def _exponents(self) -> Iterator[tuple[slice, Tensor]]:
+        """A few rows at a time, and the logits of their plan."""
+        classes = len(self._potentials)
+        for block in self._rows:
+            with plain_arithmetic(self._potentials.device):
+                scores = block.scores
+            for rows in slices(0, block.rows, block.load_elements // classes):
+                yield (
+                    slice(block.start + rows.start, block.start + rows.stop),
+                    scores[rows, :classes] + self._potentials,
+                )
 
     def __repr__(self) -> str:
         return f"Solution({len(self.labels)} images, {len(self._potentials)} classes, backend={self.backend!r})"

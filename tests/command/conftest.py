@@ -66,18 +66,23 @@ def loaded_models(monkeypatch, encoder):
         names.append(model.name)
         return encoder
 
-    monkeypatch.setattr("sota_fast.labelling.pipeline.load_vlm", load)
-    monkeypatch.setattr("sota_fast.labelling.pipeline.load_vfm", load)
+    monkeypatch.setattr("sota_fast.encoders.pretrained.load_vlm", load)
+    monkeypatch.setattr("sota_fast.encoders.pretrained.load_vfm", load)
     return names
 
 
 @pytest.fixture
-def classify(tmp_path, monkeypatch, capsys):
-    """Runs `sota-fast classify` in a scratch folder; `rows` is the content of labels.csv there, if any."""
+def classify(command):
+    return lambda *arguments: command("classify", *arguments)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a line, and further arguments, in a scratch folder; `rows` is the content of labels.csv there, if any."""
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments):
-        code = main(["classify", *map(str, arguments)])
+    def run(line, *arguments):
+        code = main([*line.split(), *map(str, arguments)])
         rows = None
         if (tmp_path / "labels.csv").exists():
             with (tmp_path / "labels.csv").open(encoding="utf-8", newline="") as file:

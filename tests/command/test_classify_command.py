@@ -141,7 +141,7 @@ def test_a_run_cut_short_keeps_the_earlier_output(classify, colour_folder, encod
 
     earlier = classify(colour_folder).rows
     encoder.encode_images = fail
-    run = classify(colour_folder, "--quiet")
+    run = classify(colour_folder, "--quiet", "--no-store")
     assert (run.code, run.err, run.rows) == (code, f"sota-fast: error: {message}\n", earlier)
 
 

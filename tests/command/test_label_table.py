@@ -1,12 +1,13 @@
 import csv
 
+import numpy as np
 import pytest
 
 from sota_fast.labelling.table import write_labels
 
 
 def written_row(tmp_path, path, label):
-    write_labels(tmp_path / "labels.csv", [path], [label], [0.98765])
+    write_labels(tmp_path / "labels.csv", [path], [label], np.array([[0]]), [0.98765])
     with (tmp_path / "labels.csv").open(encoding="utf-8", newline="") as file:
         header, row = csv.reader(file)
     assert header == ["path", "label", "confidence"]
@@ -31,6 +32,6 @@ def test_a_failed_write_leaves_the_earlier_file(tmp_path):
     output = tmp_path / "labels.csv"
     output.write_text("earlier")
     with pytest.raises(ValueError, match="shorter"):
-        write_labels(output, ["a.jpg", "b.jpg"], ["cat"], [1.0])
+        write_labels(output, ["a.jpg", "b.jpg"], ["cat"], np.array([[0]]), [1.0])
     assert output.read_text() == "earlier"
     assert list(tmp_path.iterdir()) == [output]

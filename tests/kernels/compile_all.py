@@ -19,8 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from sota_fast.backends import load
 from sota_fast.backends.block import Bonuses, Layout, Scoring
-from sota_fast.solver.rows import Rows
-from tests.support import make_problem
+from tests.support import make_problem, rows_of
 
 
 class AbsentGpu:
@@ -75,7 +74,7 @@ def launch_solver_steps():
                 (None, ones), (None, ones), (None, Bonuses(torch.ones(35, 9).int(), torch.ones(35, 9)))
             ):
                 block.score(Scoring(torch.ones(1, columns - 3, 128), ones, torch.ones(2), factors, penalties), bonuses)
-            block.statistics(Rows([block]).balance(torch.ones(columns - 3), 1, 0.1))
+            rows_of(block).statistics(rows_of(block).balance(torch.ones(columns - 3), 1, 0.1))
 
 
 def launch_sizes_of_one():
@@ -83,7 +82,7 @@ def launch_sizes_of_one():
     one, layout = torch.ones(1, 1), Layout((1,), 1, torch.device("cpu"), torch.float32, False, False)
     block = load("triton").block_type([one], [one], slice(0, 1), layout)
     block.score(Scoring(torch.ones(1, 1, 128), one, torch.ones(2), one, one), Bonuses(one.int(), one))
-    block.statistics(Rows([block]).balance(one[0], 1, 0.1))
+    rows_of(block).statistics(rows_of(block).balance(one[0], 1, 0.1))
     sinkhorn.weighted_sweep(one[None], one, one, 0.0)
     gaussian.log_densities(one[None], one, one, one[None], one[0])
     assignment.assign(one)

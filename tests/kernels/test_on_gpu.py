@@ -8,8 +8,7 @@ from sota_fast.backends import load
 from sota_fast.backends.block import Layout, Scoring
 from sota_fast.options import PRESET_NAMES
 from sota_fast.solver import api
-from sota_fast.solver.rows import Rows
-from tests.support import make_problem
+from tests.support import make_problem, rows_of
 
 pytestmark = pytest.mark.gpu
 
@@ -60,7 +59,7 @@ def test_the_last_row_is_right_past_two_to_the_31_elements(gpu):
         block = load("triton").block_type(*matrices, slice(0, rows), layout)
         slopes = 40 * problem.features[0][None, :1024]
         block.score(Scoring(slopes, block.empty(1, 1024).zero_(), block.empty(2).fill_(100)))
-        _, sums = block.statistics(Rows([block]).balance(block.empty(1024).zero_(), 2, 0.0))
+        _, sums = rows_of(block).statistics(rows_of(block).balance(block.empty(1024).zero_(), 2, 0.0))
         results.append((block.scores[-2000:].clone(), block.labels[-2000:].clone(), sums / rows))
     assert block.scores.numel() > 2**31
     assert torch.equal(results[0][0], results[1][0])

@@ -7,8 +7,7 @@ import torch
 
 from sota_fast.backends import load
 from sota_fast.backends.block import Block, Bonuses, Layout, Scoring, padded_width
-from sota_fast.solver.rows import Rows
-from tests.support import close, make_problem
+from tests.support import close, make_problem, rows_of
 
 # (images, classes): one of each tile width, down to a single row and a single class.
 SIZES = [(1, 1), (5, 3), (131, 17), (77, 70), (19, 301), (9, 600), (5, 1100), (3, 2100), (11, 4100)]
@@ -67,27 +66,28 @@ class Twins:
         for block in self.fused, self.plain:
             place = block.layout.device, block.layout.dtype
             bonuses = Bonuses(bonus_classes.to(place[0]), amounts.to(*place)) if steered else None
-            block.score(Scoring(*(x.to(*place) for x in parameters)), bonuses)
+            block.score(block.prepare(Scoring(*(x.to(*place) for x in parameters)), block.layout), bonuses)
 
     def balance(self, seed=0, limit=4, tolerance=0.0):
         """Sinkhorn on the very same scores, which span the range in which float32 underflows."""
         self.score(seed, weight=20)
         self.plain.scores.copy_(self.fused.scores[:, : self.classes])
         targets = [b.empty(self.classes).fill_(math.log(b.rows / self.classes)) for b in (self.fused, self.plain)]
-        return [Rows([b]).balance(t, limit, tolerance) for b, t in zip((self.fused, self.plain), targets, strict=True)]
+        return [rows_of(b).balance(t, limit, tolerance) for b, t in zip((self.fused, self.plain), targets, strict=True)]
 
 
 @pytest.mark.parametrize(("images", "classes"), SIZES[:5])
 def test_loading(kernels, images, classes):
     twins = Twins(kernels, images, classes)
-    for v in range(3):
-        close(twins.fused.unit_rows(v, slice(None)), twins.plain.unit_rows(v, slice(None)), atol=1.6e-5)
+    for fused, plain in zip(twins.fused.features, twins.plain.features, strict=True):
+        close(fused[:images, : plain.shape[1]].double() / twins.fused.unit, plain, atol=1.6e-5)
     close(twins.fused.squares, twins.plain.squares, atol=3e-5 * images)
     close(twins.fused.semantic[..., :classes], twins.plain.semantic, atol=0, rtol=5e-6)
     assert torch.equal(twins.fused.votes[3:].cpu(), twins.plain.votes[3:])
-    (values, rows), (plain_values, plain_rows) = Rows([twins.fused]).top(8), Rows([twins.plain]).top(8)
-    close(values, plain_values, atol=0, rtol=5e-6)
-    assert classes == 1 or torch.equal(rows.cpu(), plain_rows)
+    (keys, rows), (plain_keys, plain_rows) = twins.fused.top_rows(8), twins.plain.top_rows(8)
+    keys, order = keys.topk(len(plain_keys), dim=0)
+    close(keys, plain_keys, atol=0, rtol=5e-6)
+    assert classes == 1 or torch.equal(rows.gather(0, order).cpu(), plain_rows)
 
 
 @pytest.mark.parametrize(("precise", "steered"), [(False, False), (True, False), (False, True)])
@@ -114,7 +114,7 @@ def test_bounded_rounds(kernels):
     twins = Twins(kernels, 131, 17)
     twins.balance()
     fused, plain = (
-        Rows([b]).pull(b.empty(17).zero_(), b.empty(17).fill_(math.log(131 / 17)), b.empty().fill_(2), 5, 0.0)
+        rows_of(b).pull(b.empty(17).zero_(), b.empty(17).fill_(math.log(131 / 17)), b.empty().fill_(2), 5, 0.0)
         for b in (twins.fused, twins.plain)
     )
     assert plain.potentials.abs().max() == 2
@@ -147,9 +147,10 @@ def test_sinkhorn_stops_in_the_same_round(kernels, images, classes):
 @pytest.mark.parametrize(("images", "classes"), [*SIZES[:5], (1100, 9)])
 def test_statistics_follow_a_changing_plan(kernels, images, classes, precise):
     twins = Twins(kernels, images, classes, precise)
+    fused_rows, plain_rows = rows_of(twins.fused), rows_of(twins.plain)
     for seed in 0, 1, 1:  # rows move, then stay
         fused, plain = twins.balance(seed, limit=2)
-        (counts, sums), (plain_counts, plain_sums) = twins.fused.statistics(fused), twins.plain.statistics(plain)
+        (counts, sums), (plain_counts, plain_sums) = fused_rows.statistics(fused), plain_rows.statistics(plain)
         assert torch.equal(twins.fused.labels.cpu(), twins.plain.labels)
         close(counts, plain_counts, atol=0, rtol=1e-3)
         close(sums / counts[:, None], plain_sums / plain_counts[:, None], atol=5e-4)
@@ -161,5 +162,6 @@ def test_a_one_hot_feature_against_the_steepest_slope_does_not_overflow(kernels)
     layout = Layout((64,), 2, kernels.device, torch.float32, precise=False, keep_visual=False)
     block = load(kernels.backend).block_type([features], [torch.zeros(2, 2)], slice(0, 2), layout)
     slopes = torch.nn.functional.pad(1e7 * features, (0, 64))[None]
-    block.score(Scoring(*(x.to(kernels.device) for x in (slopes, torch.zeros(1, 2), torch.tensor([1.0, 0.0])))))
+    scoring = Scoring(*(x.to(kernels.device) for x in (slopes, torch.zeros(1, 2), torch.tensor([1.0, 0.0]))))
+    block.score(block.prepare(scoring, layout))
     close(block.scores[:, :2], torch.eye(2), atol=1e-6)

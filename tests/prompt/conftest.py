@@ -52,7 +52,7 @@ def tiny_models(monkeypatch):
         return OpenClipEncoder(clip, open_clip.image_transform(SIDE, is_train=False), tokenizer())
 
     monkeypatch.setattr("sota_fast.prompt.model.load_vlm", load)
-    monkeypatch.setattr("sota_fast.labelling.pipeline.load_vlm", load)
+    monkeypatch.setattr("sota_fast.encoders.pretrained.load_vlm", load)
     return names
 
 

@@ -6,10 +6,13 @@ import torch
 import sota_fast as sf
 from bench import accuracy, shared
 from bench.workloads import Problem
+from sota_fast.backends import load
 from sota_fast.backends.block import Layout
 from sota_fast.solver import neighbours
 from sota_fast.solver.inputs import Inputs
-from sota_fast.solver.rows import Rows, load_blocks
+from sota_fast.solver.rows import Rows
+from sota_fast.solver.sums import Sums
+from sota_fast.team import Team
 from tests.support import make_problem
 
 ADAPTIVE = accuracy.preset("adaptive")
@@ -90,8 +93,8 @@ def test_a_handful_of_images_gets_zero_shots_labels_and_confidence(target, image
 def graph_of(problem, target):
     inputs = Inputs.of(problem.features, problem.logits)
     layout = Layout(inputs.widths, inputs.classes, target.device, torch.float32, precise=False, keep_visual=False)
-    rows = Rows(list(load_blocks(inputs, target.backend, layout)))
-    return neighbours.find_graph(inputs, inputs.sample(512, target.device, torch.float32), rows)
+    rows = Rows(layout, load(target.backend).block_type, Team(), [inputs.rows])
+    return neighbours.find_graph(inputs, Sums(inputs, rows, None, inputs.rows).sample(512), rows)
 
 
 def test_the_search_is_exact_on_few_images(target):

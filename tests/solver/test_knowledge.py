@@ -59,7 +59,7 @@ def test_known_labels_are_kept_and_every_back_end_agrees(target, preset):
 def test_known_labels_across_blocks(preset, monkeypatch):
     problem = make_problem(103, 7, (20,), (23,))
     whole = solve_exactly(problem, preset, "uniform", some_known(problem, 7))
-    monkeypatch.setattr("sota_fast.solver.rows.BLOCK_ELEMENTS", 50 * 50)
+    monkeypatch.setattr("sota_fast.solver.memory.BLOCK_ELEMENTS", 50 * 50)
     split = solve_exactly(problem, preset, "uniform", some_known(problem, 7))
     torch.testing.assert_close((split.probabilities, split.confidence), (whole.probabilities, whole.confidence))
 

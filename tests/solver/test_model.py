@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 from safetensors import safe_open
@@ -7,7 +5,7 @@ from safetensors.torch import load_file, save_file
 
 import sota_fast as sf
 from sota_fast.options import PRESET_NAMES
-from tests.support import make_problem, solve_exactly
+from tests.support import full_disk, make_problem, solve_exactly
 
 
 @pytest.fixture
@@ -40,15 +38,10 @@ def test_other_models_are_refused(saved):
         sf.load(saved).predict(problem.features[::-1], problem.logits)
 
 
-def test_a_failed_save_keeps_the_earlier_file(saved, monkeypatch):
+def test_a_failed_save_keeps_the_earlier_file(saved):
     before, model = saved.read_bytes(), sf.load(saved)
 
-    def fill_the_disk(path, data, write=Path.write_bytes):
-        write(path, data[:100])
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
+    with full_disk(100), pytest.raises(OSError, match="cannot write"):
         model.save(saved)
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]

@@ -46,7 +46,7 @@ def test_it_corrects_prompts_that_favour_some_classes():
 def test_blocks_of_rows_give_the_same_answer(target, preset, monkeypatch):
     problem = make_problem(103, 7, (20,), (23,))
     exact = solve_exactly(problem, preset, iterations=target.iterations())
-    monkeypatch.setattr("sota_fast.solver.rows.BLOCK_ELEMENTS", 50 * 50)  # 50 + 50 + 3 rows
+    monkeypatch.setattr("sota_fast.solver.memory.BLOCK_ELEMENTS", 50 * 50)  # 50 + 50 + 3 rows
     solution = target.solve(problem, preset)
     check_contract(solution.labels, solution.probabilities, exact.probabilities)
     assert [step.changed for step in solution.history] == [step.changed for step in exact.history]

@@ -1,0 +1,166 @@
+"""Fitting a solve into a memory limit: how large its blocks are, and what each of them keeps between its steps.
+
+In order of preference: everything is kept; the scores are kept, and the inputs of as many rows as fit; the scores are
+compacted; the scores that do not fit are computed again at every step.
+"""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sota_fast.backends.block import Block, Keeping, Layout, padded_width
+from sota_fast.backends.compact import Compaction
+from sota_fast.errors import InputError
+from sota_fast.tensors import round_up, slices
+
+BLOCK_ELEMENTS = 1 << 29  # rows times (classes + features) in a block that keeps all; smaller ones cost more calls
+STREAMED_ROWS = 768  # a CPU thread's part of a block that is loaded again, so that it stays in cache
+LEAST_ROWS = 96
+WORK_SHARE = 0.25  # the most of the rows' memory that goes to the block at work
+PLANNED_SHARE = 0.85  # of the limit; the rest is for the allocators' slack
+FREE_SHARE = 0.6  # of the free memory is the default limit
+ALWAYS_FREE = 64 << 20  # a job this small does not ask
+
+# Bytes for each image: of this rank's, and of the whole job's.
+ROW_BYTES, GRAPH_BYTES, GATHERED_BYTES, SEARCH_BYTES = 96, 320, 8, 760
+MIXTURE_COPIES = 6.5  # of a [V, K, W] array, at once: two sets of means and the anchors, the sums and the slopes
+LEAST_ENTRIES = 64  # of a compacted row, at eps 0.01. As many bytes again go to whole rows
+
+
+@dataclass(frozen=True)
+class Demand:
+    """All that the memory of a solve depends on."""
+
+    layout: Layout
+    block_type: type[Block]
+    semantic_models: int
+    rows: int  # of this rank
+    total_rows: int
+    eps: float
+    with_graph: bool
+    with_prior: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: int
+    block_rows: int
+    with_inputs: int  # the first rows keep these
+    with_scores: int
+    compaction: Compaction | None = None
+    has_spare_copies: bool = False  # room for the copies of all scores that the stand-alone Sinkhorn makes
+
+    def blocks(self) -> Iterator[tuple[slice, Keeping]]:
+        for span in slices(0, self.rows, self.block_rows):
+            yield span, Keeping(span.stop <= self.with_inputs, span.stop <= self.with_scores, self.compaction)
+
+
+def plan_memory(demand: Demand, limit: Any) -> Plan:
+    layout, rows, size = demand.layout, demand.rows, demand.layout.dtype.itemsize
+    if limit is not None and not (isinstance(limit, Real) and float(limit) > 0):
+        raise InputError(f"memory_limit must be a positive number of bytes, not {limit!r}")
+    models, width, features = (
+        len(layout.widths),
+        padded_width(layout.widths),
+        sum(round_up(w, 64) for w in layout.widths),
+    )
+    scores = size * round_up(layout.classes, demand.block_type.class_step)  # bytes a row, as the next two
+    inputs = features * (size if layout.precise else demand.block_type.feature_bytes or size)
+    inputs += scores * (demand.semantic_models + demand.block_type.held_copies + models * layout.keep_visual)
+    work = scores * (demand.block_type.score_copies + models * layout.keep_visual) + 3 * size * max(layout.widths)
+    fixed = MIXTURE_COPIES * models * layout.classes * width * size + rows * ROW_BYTES
+    if layout.precise:  # a full covariance, in float64
+        fixed += 8 * models * width * (8 * width + 5 * layout.classes)
+    if demand.with_prior:  # Newton's matrices
+        fixed += 32 * min(layout.classes, 8192) ** 2
+    search = 0
+    if demand.with_graph:  # it is over before the first scores are made
+        fixed += rows * GRAPH_BYTES + demand.total_rows * GATHERED_BYTES
+        search = demand.total_rows * SEARCH_BYTES + size * (min(demand.total_rows, 2048) + 2 * features) * 2048 // 2
+
+    block_rows = min(rows, BLOCK_ELEMENTS // (layout.classes + sum(layout.widths))) or 1
+    copies = 6 * rows * scores * demand.with_prior
+    plenty = fixed + rows * (inputs + scores) + max(search, block_rows * work, copies)
+    if limit is None:
+        limit = math.inf if plenty <= ALWAYS_FREE else FREE_SHARE * free_memory(layout.device)
+    room = PLANNED_SHARE * limit - fixed
+    if room + fixed >= plenty:
+        return Plan(rows, block_rows, rows, rows, has_spare_copies=True)
+    if (spare := room - rows * (inputs + scores)) >= max(search, _streamed_rows(layout) * work):
+        return Plan(rows, min(block_rows, int(spare // work)), rows, rows)
+
+    work += inputs + scores
+    if (least := max(search, min(rows, LEAST_ROWS) * work)) > room:
+        raise InputError(
+            f"this job needs at least {describe_bytes((fixed + least) / PLANNED_SHARE)} of memory on {layout.device}, "
+            f"and the limit is {describe_bytes(limit)}; raise memory_limit, or use fewer classes or models"
+        )
+    block_rows = min(_streamed_rows(layout), max(int(WORK_SHARE * room / work) // LEAST_ROWS, 1) * LEAST_ROWS)
+    room -= min(rows, block_rows) * work
+    if room >= rows * scores:
+        return Plan(rows, block_rows, int((room - max(rows * scores, search)) // inputs), rows)
+    entry = size + 4
+    entries = math.ceil(LEAST_ENTRIES * max(0.01 / demand.eps, 1))
+    if rows and room / rows >= 2 * entries * entry:
+        entries = max(entries, min(int(room / rows / 2 / entry), layout.classes // 16))
+        whole_share = (room / rows - entries * entry) / (scores - entries * entry)
+        return Plan(rows, block_rows, 0, 0, Compaction(entries, whole_share))
+    return Plan(rows, block_rows, 0, int(room // scores))
+
+
+def plan_one_pass(layout: Layout, rows: int) -> Plan:
+    """For a job that meets each row once."""
+    return Plan(rows, _streamed_rows(layout), 0, 0)
+
+
+def _streamed_rows(layout: Layout) -> int:
+    if layout.device.type == "cpu":
+        return STREAMED_ROWS * torch.get_num_threads()
+    return max(BLOCK_ELEMENTS // 4 // (layout.classes + sum(layout.widths)), 1)
+
+
+def free_memory(device: torch.device) -> float:
+    """Bytes that this process can still take. The ranks that torchrun starts on one machine share its memory."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = _number(Path("/proc/meminfo"), r"MemAvailable: *(\d+)") * 1024
+    if math.isinf(free):
+        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
+    return min(free, _free_in_cgroups()) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _free_in_cgroups(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """A container or a scheduler can allow far less than the machine has. Cached files give way, and do not count."""
+    free = math.inf
+    versions = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+    for controller, group in re.findall(r"^\d+:(|memory):/(.*)$", _text(membership), re.MULTILINE):
+        limit, used = versions[controller]
+        for folder in (root / controller / level for level in (Path(group), *Path(group).parents)):
+            if (taken := _number(folder / "memory.stat", rf"(?m)^{used} (\d+)")) < math.inf:
+                free = min(free, _number(folder / limit, r"(\d+)") - taken)
+    return free
+
+
+def _number(path: Path, pattern: str) -> float:
+    return int(found[1]) if (found := re.search(pattern, _text(path))) else math.inf
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def describe_bytes(count: float) -> str:
+    """Rounded up, so that a limit set to a stated need is enough."""
+    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB")
+    return f"{math.ceil(100 * count / unit) / 100:g} {name}"
