@@ -80,7 +80,8 @@ def main() -> None:
             pool.apply(generate, (folder, arguments.images, arguments.classes))
 
     features = [np.load(folder / f"{v}.npy", mmap_mode="r") for v in range(len(WIDTHS))]
-    logits, solve = [sf.ZeroShot(features[0], np.load(folder / "text.npy"))], sf.solve
+    logits = [sf.ZeroShot(features[0], np.load(folder / "text.npy"))]
+    solve = sf.solve  # its modules load now, and not on the clock
     peak, start, ends = PeakMemory(), time.perf_counter(), []
     options = {"memory_limit": arguments.memory_limit, "iterations": arguments.iterations}
     solution = solve(

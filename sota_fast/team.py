@@ -64,6 +64,15 @@ class Team:
                 dist.broadcast(piece.copy_(ours) if rank == self.rank else piece, group=self.group, group_src=rank)
         return whole.to(part.device)
 
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Sends the next `sent[r]` of `rows` to each rank r, and returns what came, in the ranks' order."""
+        if self.size == 1:
+            return rows
+        ours = self._for_the_wire(rows)
+        theirs = ours.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(theirs, ours, received, sent, self.group)
+        return theirs.to(rows.device)
+
     def span(self, count: int, rank: int | None = None) -> range:
         """A rank's even share of `count` things; by default this rank's."""
         rank = self.rank if rank is None else rank

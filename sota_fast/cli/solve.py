@@ -56,22 +56,26 @@ def _from_store(arguments: argparse.Namespace, steps: Steps) -> "Problem":
 
 def _from_files(arguments: argparse.Namespace, steps: Steps) -> "Problem":
     from sota_fast.labelling.classes import read_classes
+    from sota_fast.labelling.job import Wording
+    from sota_fast.labelling.models import choose_models
 
-    if arguments.vlm or arguments.vfm or arguments.template:
-        raise InputError(
-            "--vlm, --vfm and --template go with a store. Files of features bring their own text features."
-        )
-    names = None if arguments.classes is None else read_classes(arguments.classes, keep_repeats=True)
+    if arguments.vfm or (arguments.vlm and arguments.text) or (arguments.template and not arguments.vlm):
+        raise InputError("with files of features, give --text, or else the --vlm that made them and any --template.")
+    models = choose_models(arguments.vlm, []) if arguments.vlm else []
+    names = None if arguments.classes is None else read_classes(arguments.classes, keep_repeats=not models)
 
+    from sota_fast.labelling.encoding import with_classes
     from sota_fast.labelling.feature_files import read_feature_files
 
-    problem = read_feature_files(arguments.features, arguments.text, arguments.logits)
-    if names and problem.classes and names != problem.classes and not arguments.text:
+    source, problem = arguments.features[0], read_feature_files(arguments.features, arguments.text, arguments.logits)
+    if models:
+        if len(models) > len(problem.features) or not (names := names or problem.classes):
+            raise InputError("each --vlm needs its matrix among the first FEATURES, and the names in --classes.")
+        return with_classes(problem, names, steps.encoders.texts(models, Wording.of_names(names, arguments.template)))
+    if arguments.text and problem.classes:  # the file's names and labels are those of other classes
+        return replace(problem, classes=names, truth=None)
+    if names and problem.classes and names != problem.classes:
         raise InputError(
-            f"{arguments.features[0]} has text features of its own classes. Leave --classes out, or give --text."
+            f"{source} has text features of its own classes. Leave --classes out, or give --text or --vlm."
         )
-    return replace(
-        problem,
-        classes=names or (None if arguments.text else problem.classes),
-        truth=None if arguments.text else problem.truth,
-    )
+    return replace(problem, classes=names or problem.classes)

@@ -86,7 +86,8 @@ class _Weights:
 
     @cached_property
     def rounded(self) -> Tensor:
-        return self.source.to(self.dtype)
+        with torch.inference_mode(False):  # a later backward pass may have to keep it
+            return self.source.to(self.dtype)
 
     @cached_property
     def forward(self) -> FixedPointLinear:

@@ -21,6 +21,10 @@ class Wording:
         """`classes` is a list with commas or a file; without it, the subfolders in `paths` are the classes."""
         cure = "Name the classes with --classes, such as --classes cat,dog."
         names = subfolder_classes(folder, paths, cure) if classes is None else read_classes(classes)
+        return cls.of_names(names, templates)
+
+    @classmethod
+    def of_names(cls, names: list[str], templates: Sequence[str]) -> "Wording":
         write_prompts(names[:1], templates)  # fails now if a template has no place for the name
         return cls(names, list(templates or [DEFAULT_TEMPLATE]))
 

@@ -117,6 +117,7 @@ def solve(
             rows, survey, knowledge, config, eps, name if plan.has_spare_copies and team.size == 1 else None
         )
         guide = AdaptiveGuide(setting, find_graph(inputs, sample, rows)) if adaptive else Guide(setting)
+        rows.heap.trim()
         estimator = Estimator(sums, survey, config, sample)
         result = fit(rows, guide, estimator, iterations, objective, checkpoints, on_iteration)
         return Solution(rows, result, guide.confidence(result.columns), name, inputs.device)

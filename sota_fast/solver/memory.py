@@ -26,10 +26,12 @@ LEAST_ROWS = 96
 WORK_SHARE = 0.25  # the most of the rows' memory that goes to the block at work
 PLANNED_SHARE = 0.85  # of the limit; the rest is for the allocators' slack
 FREE_SHARE = 0.6  # of the free memory is the default limit
+ONE_PASS_BYTES = 512 << 20
 ALWAYS_FREE = 64 << 20  # a job this small does not ask
 
-# Bytes for each image: of this rank's, and of the whole job's.
-ROW_BYTES, GRAPH_BYTES, GATHERED_BYTES, SEARCH_BYTES = 96, 320, 8, 760
+ROW_BYTES, GRAPH_BYTES, POINT_BYTES = 96, 320, 420  # for each image of this rank
+GATHERED_BYTES = 8  # for each image of the whole job
+REGION_BYTES, MOST_REGION_ROWS = 1500, 160_000  # for each image of a region in the neighbour search
 MIXTURE_COPIES = 6.5  # of a [V, K, W] array, at once: two sets of means and the anchors, the sums and the slopes
 LEAST_ENTRIES = 64  # of a compacted row, at eps 0.01. As many bytes again go to whole rows
 
@@ -55,6 +57,7 @@ class Plan:
     with_inputs: int  # the first rows keep these
     with_scores: int
     compaction: Compaction | None = None
+    allowance: float = math.inf  # bytes, where the plan needs them all
     has_spare_copies: bool = False  # room for the copies of all scores that the stand-alone Sinkhorn makes
 
     def blocks(self) -> Iterator[tuple[slice, Keeping]]:
@@ -83,18 +86,20 @@ def plan_memory(demand: Demand, limit: Any) -> Plan:
     search = 0
     if demand.with_graph:  # it is over before the first scores are made
         fixed += rows * GRAPH_BYTES + demand.total_rows * GATHERED_BYTES
-        search = demand.total_rows * SEARCH_BYTES + size * (min(demand.total_rows, 2048) + 2 * features) * 2048 // 2
+        search = rows * POINT_BYTES + min(demand.total_rows, MOST_REGION_ROWS) * REGION_BYTES
+        search += size * (min(demand.total_rows, 2048) + features) * min(demand.total_rows, 2048)  # a group; the sample
 
     block_rows = min(rows, BLOCK_ELEMENTS // (layout.classes + sum(layout.widths))) or 1
     copies = 6 * rows * scores * demand.with_prior
     plenty = fixed + rows * (inputs + scores) + max(search, block_rows * work, copies)
     if limit is None:
         limit = math.inf if plenty <= ALWAYS_FREE else FREE_SHARE * free_memory(layout.device)
-    room = PLANNED_SHARE * limit - fixed
-    if room + fixed >= plenty:
+    allowance = PLANNED_SHARE * limit
+    room = allowance - fixed
+    if allowance >= plenty:
         return Plan(rows, block_rows, rows, rows, has_spare_copies=True)
     if (spare := room - rows * (inputs + scores)) >= max(search, _streamed_rows(layout) * work):
-        return Plan(rows, min(block_rows, int(spare // work)), rows, rows)
+        return Plan(rows, min(block_rows, int(spare // work)), rows, rows, None, allowance)
 
     work += inputs + scores
     if (least := max(search, min(rows, LEAST_ROWS) * work)) > room:
@@ -105,19 +110,19 @@ def plan_memory(demand: Demand, limit: Any) -> Plan:
     block_rows = min(_streamed_rows(layout), max(int(WORK_SHARE * room / work) // LEAST_ROWS, 1) * LEAST_ROWS)
     room -= min(rows, block_rows) * work
     if room >= rows * scores:
-        return Plan(rows, block_rows, int((room - max(rows * scores, search)) // inputs), rows)
+        return Plan(rows, block_rows, int((room - max(rows * scores, search)) // inputs), rows, None, allowance)
     entry = size + 4
     entries = math.ceil(LEAST_ENTRIES * max(0.01 / demand.eps, 1))
     if rows and room / rows >= 2 * entries * entry:
         entries = max(entries, min(int(room / rows / 2 / entry), layout.classes // 16))
         whole_share = (room / rows - entries * entry) / (scores - entries * entry)
-        return Plan(rows, block_rows, 0, 0, Compaction(entries, whole_share))
-    return Plan(rows, block_rows, 0, int(room // scores))
+        return Plan(rows, block_rows, 0, 0, Compaction(entries, whole_share), allowance)
+    return Plan(rows, block_rows, 0, int(room // scores), None, allowance)
 
 
 def plan_one_pass(layout: Layout, rows: int) -> Plan:
     """For a job that meets each row once."""
-    return Plan(rows, _streamed_rows(layout), 0, 0)
+    return Plan(rows, _streamed_rows(layout), 0, 0, None, ONE_PASS_BYTES)
 
 
 def _streamed_rows(layout: Layout) -> int:

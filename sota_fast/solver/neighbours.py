@@ -2,14 +2,16 @@
 
 The features are projected onto their main directions, a tree of median splits cuts the images into groups, and each
 group is searched exactly. It reads the inputs, not their 16-bit copies, so that all back ends find the same graph.
-Every rank holds all projected points and builds the same tree; the ranks share the groups out.
+
+The top of the tree is grown on a sample, so that each rank can sort its own images into regions. A region then goes to
+one rank, which grows the rest. No rank holds all points, and the graph does not depend on how the rows are shared out.
 """
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from sota_fast.backends.staging import fetch
 from sota_fast.solver.inputs import Inputs
@@ -19,6 +21,7 @@ from sota_fast.tensors import round_up, row_lengths, slices, widest_float
 NEIGHBOURS = 8
 DIRECTIONS = 96
 SPLIT_DIRECTIONS = 32  # the first directions hold most of the spread
+REGION_ROWS, SAMPLED_A_REGION = 1 << 17, 512
 # The most rows in a group. Where classes have many images, a small group holds near enough neighbours.
 GROUP_ROWS, SMALL_GROUP_ROWS, MANY_ROWS_A_CLASS = 2048, 512, 256
 ONE_WAY = 0.25  # the weight of a neighbour that does not have the image among its own: it is often of another class
@@ -41,36 +44,75 @@ def _at(values: Tensor, neighbours: Tensor) -> Tensor:
 
 
 def find_graph(inputs: Inputs, sample: list[Tensor], rows: Rows) -> Graph:
-    candidates = _search(inputs, sample, rows)
+    points, team, levels = _project(inputs, sample, rows), rows.team, _halvings(rows.count, REGION_ROWS)
+    if not levels and team.size == 1:
+        return Graph(*_link(points, rows), rows)
+    regions = _find_regions(points, rows, levels)
+    sizes = regions.bincount(minlength=round_up(1 << levels, team.size))
+    # [turns, to, from]: in each turn, every rank is sent one region.
+    turns = team.join(sizes[None]).T.unflatten(0, (-1, team.size))
+    neighbours = rows.full(0, rows.local, min(NEIGHBOURS, rows.count - 1), dtype=torch.int32)
+    weights = torch.empty_like(neighbours, dtype=points.dtype)
+    for turn, ours in zip(
+        turns, regions.argsort(stable=True).split(turns[..., team.rank].sum(1).tolist()), strict=True
+    ):
+        out, back = turn[:, team.rank].tolist(), turn[team.rank].tolist()
+        numbers = team.exchange((ours + rows.first).int(), out, back)
+        near, weight = _link(team.exchange(points[ours], out, back), rows)
+        neighbours[ours], weights[ours] = team.exchange(_at(numbers, near), back, out), team.exchange(weight, back, out)
+    return Graph(neighbours, weights, rows)
+
+
+def _halvings(count: int, most: int) -> int:
+    return (max(count - 1, 0) // most).bit_length()
+
+
+def _find_regions(points: Tensor, rows: Rows, levels: int) -> Tensor:
+    """[N], from 0 to 2^levels - 1."""
+    regions = rows.full(0, rows.local, dtype=torch.int64)
+    drawn = torch.randint(
+        rows.count, (SAMPLED_A_REGION << levels,), generator=torch.Generator().manual_seed(0), device="cpu"
+    )
+    local, points = drawn.to(points.device) - rows.first, points[:, :SPLIT_DIRECTIONS]
+    ours, sample = (local >= 0) & (local < rows.local), points.new_zeros(len(drawn), points.shape[1])
+    sample[ours] = points[local[ours]]
+    sample, groups = rows.team.sum(sample), torch.arange(len(drawn), device=points.device)[None]
+    for _ in range(levels):
+        groups, axes = _halve(sample, groups)
+        borders = ((sample[groups[0::2, -1]] + sample[groups[1::2, 0]]) * axes).sum(1) / 2
+        for some in slices(0, rows.local, REGION_ROWS):
+            regions[some] += regions[some] + ((points[some] * axes[regions[some]]).sum(1) > borders[regions[some]])
+    return regions
+
+
+def _link(points: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    """The neighbours [N, J] of a region's points among themselves, and their weights."""
+    size, count = len(points), min(NEIGHBOURS, rows.count - 1) + 1
+    plenty = rows.count > max(GROUP_ROWS, MANY_ROWS_A_CLASS * rows.layout.classes)
+    levels = _halvings(size, SMALL_GROUP_ROWS if plenty else GROUP_ROWS)
+    points = pad(
+        points, (0, 0, 0, round_up(max(size, count), 1 << levels) - size)
+    )  # zeros, so that groups halve evenly
+    groups, first_directions = (
+        torch.arange(len(points), device=points.device)[None],
+        points[:, :SPLIT_DIRECTIONS].contiguous(),
+    )
+    for _ in range(levels):
+        groups = _halve(first_directions, groups)[0]
+    found = groups.new_empty(len(points), count, dtype=torch.int32)
+    for members in groups.split(max(rows.block_type.load_elements // groups.shape[1] ** 2, 1)):
+        nearest = rows.block_type.nearest(points[members], count)
+        found.index_copy_(0, members.flatten(), members.gather(1, nearest.flatten(1)).view(-1, count).int())
     # An image is its own nearest, unless it has copies. Those rank alike, so any of them can stand in for it.
-    own = torch.arange(rows.count, dtype=torch.int32, device=candidates.device)[:, None]
-    neighbours = candidates[:, 1:].where(candidates[:, 1:] != own, candidates[:, :1])
-    neighbours = neighbours.where(neighbours < rows.count, own)  # a filler point, if all others lie further
-    ours = slice(rows.first, rows.first + rows.local)
-    mutual = (_at(neighbours, neighbours[ours]) == own[ours, :, None]).any(2)
-    return Graph(neighbours[ours].clone(), mutual.to(rows.layout.dtype).clamp_(min=ONE_WAY) / NEIGHBOURS, rows)
+    own = torch.arange(size, dtype=torch.int32, device=points.device)[:, None]
+    neighbours = found[:size, 1:].where(found[:size, 1:] != own, found[:size, :1])
+    neighbours = neighbours.where(neighbours < size, own)  # a filler point, if all others lie further
+    mutual = (_at(neighbours, neighbours) == own[..., None]).any(2)
+    return neighbours, mutual.to(points.dtype).clamp_(min=ONE_WAY) / NEIGHBOURS
 
 
-def _search(inputs: Inputs, sample: list[Tensor], rows: Rows) -> Tensor:
-    """The J + 1 nearest of every rank's images, themselves included."""
-    team, plenty = rows.team, rows.count > max(GROUP_ROWS, MANY_ROWS_A_CLASS * inputs.classes)
-    levels = ((rows.count - 1) // (SMALL_GROUP_ROWS if plenty else GROUP_ROWS)).bit_length()
-    # Zeros after the last image let the groups halve evenly.
-    lengths = [*rows.shards[:-1], rows.shards[-1] + round_up(rows.count, 1 << levels) - rows.count]
-    points = team.join(_project(inputs, sample, rows, lengths[team.rank]), lengths)
-    groups, count = _split(points, levels), min(NEIGHBOURS, rows.count - 1) + 1
-    shares = [len(team.span(len(groups), rank)) for rank in range(team.size)]
-    ours = groups.split(shares)[team.rank]
-    found = ours.new_empty(*ours.shape, count, dtype=torch.int32)
-    for some in slices(0, len(ours), rows.block_type.load_elements // groups.shape[1] ** 2):
-        nearest = rows.block_type.nearest(points[ours[some]], count)
-        found[some] = ours[some].gather(1, nearest.flatten(1)).view_as(nearest)
-    found = team.join(found, shares).flatten(0, 1)
-    return torch.empty_like(found).index_copy_(0, groups.flatten(), found)[: rows.count]
-
-
-def _project(inputs: Inputs, sample: list[Tensor], rows: Rows, count: int) -> Tensor:
-    """Unit points [count, DIRECTIONS]. Those after this rank's images are zeros."""
+def _project(inputs: Inputs, sample: list[Tensor], rows: Rows) -> Tensor:
+    """This rank's images as unit points [N, DIRECTIONS]."""
     z = torch.cat(sample, 1)
     centres = z.mean(0)
     parts = z.sub_(centres).split(list(inputs.widths), 1)
@@ -85,7 +127,7 @@ def _project(inputs: Inputs, sample: list[Tensor], rows: Rows, count: int) -> Te
         sketch[: len(some)] += some
     directions = _orthonormal(_orthonormal(sketch @ z.T) @ z).T.split(list(inputs.widths))
 
-    points = z.new_zeros(count, len(sketch))
+    points = z.new_zeros(rows.local, len(sketch))
     for x, centre, spread, basis in zip(
         inputs.features, centres.split(list(inputs.widths)), spreads, directions, strict=True
     ):
@@ -96,18 +138,14 @@ def _project(inputs: Inputs, sample: list[Tensor], rows: Rows, count: int) -> Te
     return normalize(points, eps=1e-6, out=points)  # copies of one image leave only rounding, which stays near 0
 
 
-def _split(points: Tensor, levels: int) -> Tensor:
-    """Row numbers [2^levels, rows]: groups are halved along their own main direction."""
-    groups, points = torch.arange(len(points), device=points.device)[None], points[:, :SPLIT_DIRECTIONS].contiguous()
-    for _ in range(levels):
-        members = points.index_select(0, groups.flatten()).view(*groups.shape, -1)
-        members -= members.mean(1, keepdim=True)
-        scatter, axis = members.mT @ members, points.new_ones(points.shape[1], 1)
-        for _ in range(4):
-            axis = normalize(scatter @ axis, dim=1)
-        groups = groups.gather(1, (members @ axis)[..., 0].argsort(stable=True)).view(2 * len(groups), -1)
-        del members
-    return groups
+def _halve(points: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Row numbers [G, rows] -> [2 G, rows / 2], in order along each group's own main direction [G, D]."""
+    members = _at(points, groups)
+    members -= members.mean(1, keepdim=True)
+    scatter, axis = members.mT @ members, points.new_ones(points.shape[1], 1)
+    for _ in range(4):
+        axis = normalize(scatter @ axis, dim=1)
+    return groups.gather(1, (members @ axis)[..., 0].argsort(stable=True)).view(2 * len(groups), -1), axis[..., 0]
 
 
 def _orthonormal(rows: Tensor) -> Tensor:

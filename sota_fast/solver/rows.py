@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sota_fast.backends.block import Block, Bonuses, Layout, Scoring, Totals
 from sota_fast.backends.columns import Columns
+from sota_fast.solver.heap import Heap
 from sota_fast.team import Team
 
 
@@ -20,6 +21,7 @@ class Rows:
         self.layout, self.block_type, self.team, self.shards = layout, block_type, team, shards
         self.count, self.first, self.local = sum(shards), sum(shards[: team.rank]), shards[team.rank]
         self.blocks: list[Block] = []
+        self.heap = Heap()
         self.unbounded = self.full(math.inf)
 
     def __iter__(self) -> Iterator[Block]:
@@ -27,6 +29,7 @@ class Rows:
         for block in self.blocks:
             yield block
             block.release()
+            self.heap.check()
 
     @cached_property
     def totals(self) -> Totals:
@@ -89,6 +92,7 @@ class Rows:
         for block in self:
             block.statistics(columns, self.totals)
         counts, sums = self.totals.take()
+        self.heap.trim()  # the mixtures' large arrays come next
         return self.team.sum(counts), self.team.sum(sums)
 
     def keep_only_scores(self) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sota_fast.backends.block import Block, Layout, Matrix, padded_width
+from sota_fast.solver.heap import Heap
 from sota_fast.solver.inputs import Inputs, ZeroShot
 from sota_fast.solver.knowledge import Knowledge
 from sota_fast.solver.memory import Plan
@@ -35,6 +36,7 @@ def load_blocks(
 ) -> Iterator[Block]:
     logits = [y.to(layout.device) if isinstance(y, ZeroShot) else y for y in inputs.logits]
     again: list[Matrix] | None = None
+    heap = Heap(plan.allowance)
     for span, keeping in plan.blocks():
         block = block_type(inputs.features, logits, span, layout, keeping, amend)
         if not reduce(lambda a, b: a & b, block.checks):
@@ -46,11 +48,14 @@ def load_blocks(
             ]
             block.logit_sources = again
         block.release()
+        heap.check()
+    heap.trim()
 
 
 def take_survey(inputs: Inputs, rows: Rows, plan: Plan, knowledge: Knowledge, with_zero_shot: bool) -> Survey:
     """Fills `rows` with blocks."""
     layout, team, models = rows.layout, rows.team, len(inputs.logits)
+    rows.heap = Heap(plan.allowance)
     squares = rows.full(0, len(layout.widths), padded_width(layout.widths), dtype=widest_float(layout.device))
     masses, trust, favourites = rows.full(0, models, layout.classes), rows.full(0), [rows.full(0, 0, dtype=torch.int32)]
     keys = rows.full(-torch.inf, START_ROWS, layout.classes)

@@ -64,6 +64,12 @@ def test_a_saved_model_predicts_from_the_command_and_from_python(command, expect
     assert "unknown models" in command("predict model .").err
 
 
+def test_the_model_that_made_a_matrix_can_encode_the_class_names(command, loaded_models):
+    np.save("colours.npy", np.eye(3)[[2, 0, 1]])
+    rows = command("solve colours.npy --vlm clip-rn50 --classes red,green,blue").rows
+    assert [row["label"] for row in rows] == ["blue", "red", "green"]
+
+
 def test_an_interrupted_solve_resumes(command, monkeypatch):
     whole = command("solve set.safetensors").rows
     with monkeypatch.context() as patch:
@@ -92,7 +98,8 @@ class Trap:
         ("clip.npy --logits logits.npy --classes a,b", "2 class names, but"),
         ("set.safetensors --classes a,b,c", "text features of its own classes"),
         ("set.safetensors --memory-limit 1kB", "needs at least"),
-        ("set.safetensors --vlm clip-rn50", "go with a store"),
+        ("set.safetensors --vfm dinov2-small", "give --text, or else the --vlm"),
+        ("clip.npy --vlm clip-rn50", "the names in --classes"),
         ("set.safetensors --save-model set.safetensors", "one of the inputs"),
         ("set.safetensors --save-model labels.csv", "Choose two names"),
     ],

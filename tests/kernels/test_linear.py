@@ -57,3 +57,13 @@ def test_layers_that_learn_or_change_are_not_served_stale(dtype):
         with torch.no_grad(), precision():
             layer.weight.fill_(value)
             assert_close(layer(x).float(), torch.full((2, 3), 8.0 * value), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.bfloat16])
+def test_weights_that_were_converted_during_inference_serve_training_too(dtype):
+    precision, layer = sf.MixedPrecision("cpu", dtype), torch.nn.Linear(8, 3).requires_grad_(False)
+    with torch.inference_mode(), precision():
+        layer(torch.ones(2, 8))
+    with precision():
+        layer(x := torch.ones(2, 8, requires_grad=True)).sum().backward()
+    assert_close(x.grad[0], layer.weight.sum(0), atol=0.01, rtol=0)

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -21,20 +22,37 @@ CASES = {
     "known": {"known_labels": True},
     "prior": {"preset": "released", "class_prior": PRIOR, "known_labels": True, "iterations": 3},
     "tight": {"preset": "released", "memory_limit": 6e5, "iterations": 3},
+    "regions": {"region_rows": 300},
     "reference": {"backend": "reference", "iterations": 3},
 }
 assert IMAGES > neighbours.GROUP_ROWS
 
 
-def solve(rows=slice(None), known_labels=False, **options):
+def solve(rows=slice(None), known_labels=False, region_rows=neighbours.REGION_ROWS, **options):
     problem = make_problem(IMAGES, len(PRIOR), (48,), (70,))
     known = problem.labels.where(torch.arange(IMAGES) % 97 == 0, -1)[rows] if known_labels else None
     problem = problem.rows(rows)
-    solution = sf.solve(problem.features, problem.logits, known_labels=known, **options)
+    with mock.patch.object(neighbours, "REGION_ROWS", region_rows):
+        solution = sf.solve(problem.features, problem.logits, known_labels=known, **options)
     return {"labels": solution.labels, "confidence": solution.confidence, "top": solution.top(2).classes} | {
         "means": solution.model.means[1],
         "rounds": [step.rounds for step in solution.history],
     }
+
+
+def traffic(rows, preset, group):
+    """The bytes of all tensors that the second iteration gave to collectives, and its Sinkhorn rounds."""
+    sizes, marks = [], []
+
+    def counting(collective):
+        return lambda tensor, *arguments, **options: (
+            sizes.append(tensor.nbytes) or collective(tensor, *arguments, **options)
+        )
+
+    names = "all_reduce", "broadcast", "all_to_all_single"
+    with mock.patch.multiple(torch.distributed, **{name: counting(getattr(torch.distributed, name)) for name in names}):
+        result = solve(rows, preset=preset, group=group, iterations=2, on_iteration=lambda _: marks.append(sum(sizes)))
+    return marks[1] - marks[0], result["rounds"][1]
 
 
 def refusal(call):
@@ -56,6 +74,7 @@ def main(folder, job, *shares):
 
         if job == "cases":
             results = {name: solve(rows, group=team.group, **options) for name, options in CASES.items()}
+            results["traffic"] = {preset: traffic(rows, preset, team.group) for preset in ("released", "adaptive")}
             x = torch.eye(3).fill_(torch.nan) if last else torch.eye(3)
             results["nan"] = refusal(lambda: sf.solve([x], [5 * torch.eye(3)], group=team.group))
             results["eps"] = refusal(lambda: solve(rows, eps=0.02 if last else 0.01, group=team.group))

@@ -60,6 +60,10 @@ def test_ranks_give_the_answer_of_one_process(tmp_path, shares):
     for name, options in CASES.items():
         assert [len(rank[name]["labels"]) for rank in ranks] == list(shares)
         assert_same([rank[name] for rank in ranks], solve(**options | {"memory_limit": None}), name)
+    for preset, (sent, rounds) in ranks[0]["traffic"].items():  # the formula of docs/scale.md
+        classes, models, width = 12, 2, 128
+        own = 4 * len(shares) * classes if preset == "released" else 4 * IMAGES + 4 * classes + 8
+        assert sent == 4 * classes * (models * width + 1) + 4 * rounds * (classes + 1) + 4 * (models + 1) + 8 + own
     assert all("features[0]: row 0 holds NaN" in rank["nan"] for rank in ranks)
     assert f"on rank {len(shares) - 1}" in ranks[0]["nan"]
     assert all("the ranks differ in eps" in rank["eps"] for rank in ranks)

@@ -97,6 +97,17 @@ def graph_of(problem, target):
     return neighbours.find_graph(inputs, Sums(inputs, rows, None, inputs.rows).sample(512), rows)
 
 
+@pytest.mark.parametrize("copies", [1, 590])  # copies cannot be told apart, which leaves regions tiny or empty
+def test_regions_keep_the_neighbours_in_their_classes(target, copies, monkeypatch):
+    problem = make_problem(600, 3, (130,), ())
+    problem = problem.rows((torch.arange(600) - copies + 1).clamp(min=0))
+    whole = problem.labels[graph_of(problem, target).neighbours.cpu()]
+    monkeypatch.setattr(neighbours, "REGION_ROWS", 200)
+    split = problem.labels[graph_of(problem, target).neighbours.cpu()]
+    agreements = [(labels == problem.labels[:, None]).double().mean() for labels in (whole, split)]
+    assert agreements[1] > agreements[0] - 0.03 > 0.6
+
+
 def test_the_search_is_exact_on_few_images(target):
     problem = make_problem(90, 5, (130,), ())
     points = torch.nn.functional.normalize(problem.features[0] - problem.features[0].mean(0))
