@@ -9,6 +9,7 @@ import argparse
 import json
 import multiprocessing
 import re
+import sys
 import threading
 import time
 from pathlib import Path
@@ -83,10 +84,13 @@ def main() -> None:
     logits = [sf.ZeroShot(features[0], np.load(folder / "text.npy"))]
     solve = sf.solve  # its modules load now, and not on the clock
     peak, start, ends = PeakMemory(), time.perf_counter(), []
+
+    def note(done: int) -> None:
+        ends.append(time.perf_counter())
+        print(f"iteration {done}: {ends[-1] - start:.0f} s, {peak.bytes / 1e9:.2f} GB", file=sys.stderr, flush=True)
+
     options = {"memory_limit": arguments.memory_limit, "iterations": arguments.iterations}
-    solution = solve(
-        features, logits, arguments.preset, on_iteration=lambda _: ends.append(time.perf_counter()), **options
-    )
+    solution = solve(features, logits, arguments.preset, on_iteration=note, **options)
     seconds = time.perf_counter() - start
     solution.top(5)
     figures = vars(arguments) | {"seconds": seconds, "microseconds_an_image": 1e6 * seconds / arguments.images}

@@ -227,11 +227,6 @@ class Block(ABC):
         """Once an iteration, for all blocks."""
         return scoring
 
-    @staticmethod
-    def repeated_product(weights: Tensor) -> Callable[[Tensor], Tensor]:
-        """x -> x weights', for logits that are computed again in each iteration. It may round as the E-step does."""
-        return lambda x: x @ weights.T
-
     @abstractmethod
     def fuse(self, scoring: Scoring, bonuses: Bonuses | None) -> None:
         """scores = sum_v weights[v] P_v + sum_u weights[V + u] Y_u, with P_v = softmax(X_v slopes[v]' + intercepts[v]).

@@ -1,6 +1,6 @@
 """The back end on the C++ kernels of csrc/."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,6 @@ from sota_fast.backends import native, reference
 from sota_fast.backends.block import LEAST_REST, TIE, Block, Bonuses, Layout, Scoring, Totals
 from sota_fast.backends.columns import LEAST_MASS, Columns
 from sota_fast.backends.compact import CompactScores
-from sota_fast.backends.linear import FixedPointLinear, fixed_point_is_faster
 from sota_fast.backends.transport import Answers, Gaussians, Problems
 from sota_fast.tensors import UNIT_SLACK, round_up
 
@@ -20,7 +19,6 @@ from sota_fast.tensors import UNIT_SLACK, round_up
 # a column can lose; typical plans lose a hundredth of that or less.
 NEGLIGIBLE = 1e-3
 LEAST_ENTRY = 1e-12
-MANY_CLASSES = 256  # with fewer, a product takes no longer than fetching its rows
 
 
 def _array(tensor: Tensor | None) -> Any:
@@ -99,11 +97,6 @@ class CpuBlock(Block):
     def prepare(scoring: Scoring, layout: Layout) -> Scoring:
         packed = native.kernels().FloatSlopes if layout.precise else native.kernels().Int16Slopes
         return scoring._replace(slopes=packed(_packed_widths(layout), _array(scoring.slopes), torch.get_num_threads()))
-
-    @staticmethod
-    def repeated_product(weights: Tensor) -> Callable[[Tensor], Tensor]:
-        pays = len(weights) >= MANY_CLASSES and weights.dtype == torch.float32 and fixed_point_is_faster()
-        return FixedPointLinear(weights) if pays else Block.repeated_product(weights)
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         # NumPy asks the system for huge pages, which makes the first touch several times faster.

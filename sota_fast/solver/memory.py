@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from sota_fast.backends.ascent import MOST_NEWTON_COLUMNS
 from sota_fast.backends.block import Block, Keeping, Layout, padded_width
 from sota_fast.backends.compact import Compaction
 from sota_fast.errors import InputError
@@ -33,7 +34,9 @@ ROW_BYTES, GRAPH_BYTES, POINT_BYTES = 96, 320, 420  # for each image of this ran
 GATHERED_BYTES = 8  # for each image of the whole job
 REGION_BYTES, MOST_REGION_ROWS = 1500, 160_000  # for each image of a region in the neighbour search
 MIXTURE_COPIES = 6.5  # of a [V, K, W] array, at once: two sets of means and the anchors, the sums and the slopes
-LEAST_ENTRIES = 64  # of a compacted row, at eps 0.01. As many bytes again go to whole rows
+# A compacted row keeps an eighth of its entries within these bounds, at eps 0.01; as many bytes go to whole rows.
+# With 64 of 2,000 entries, 0.3% of the labels changed.
+LEAST_ENTRIES = 64, 256
 
 
 @dataclass(frozen=True)
@@ -69,11 +72,8 @@ def plan_memory(demand: Demand, limit: Any) -> Plan:
     layout, rows, size = demand.layout, demand.rows, demand.layout.dtype.itemsize
     if limit is not None and not (isinstance(limit, Real) and float(limit) > 0):
         raise InputError(f"memory_limit must be a positive number of bytes, not {limit!r}")
-    models, width, features = (
-        len(layout.widths),
-        padded_width(layout.widths),
-        sum(round_up(w, 64) for w in layout.widths),
-    )
+    models, width = len(layout.widths), padded_width(layout.widths)
+    features = sum(round_up(own, 64) for own in layout.widths)
     scores = size * round_up(layout.classes, demand.block_type.class_step)  # bytes a row, as the next two
     inputs = features * (size if layout.precise else demand.block_type.feature_bytes or size)
     inputs += scores * (demand.semantic_models + demand.block_type.held_copies + models * layout.keep_visual)
@@ -81,8 +81,8 @@ def plan_memory(demand: Demand, limit: Any) -> Plan:
     fixed = MIXTURE_COPIES * models * layout.classes * width * size + rows * ROW_BYTES
     if layout.precise:  # a full covariance, in float64
         fixed += 8 * models * width * (8 * width + 5 * layout.classes)
-    if demand.with_prior:  # Newton's matrices
-        fixed += 32 * min(layout.classes, 8192) ** 2
+    if demand.with_prior and layout.classes <= MOST_NEWTON_COLUMNS:
+        fixed += 32 * layout.classes**2
     search = 0
     if demand.with_graph:  # it is over before the first scores are made
         fixed += rows * GRAPH_BYTES + demand.total_rows * GATHERED_BYTES
@@ -107,15 +107,18 @@ def plan_memory(demand: Demand, limit: Any) -> Plan:
             f"this job needs at least {describe_bytes((fixed + least) / PLANNED_SHARE)} of memory on {layout.device}, "
             f"and the limit is {describe_bytes(limit)}; raise memory_limit, or use fewer classes or models"
         )
-    block_rows = min(_streamed_rows(layout), max(int(WORK_SHARE * room / work) // LEAST_ROWS, 1) * LEAST_ROWS)
-    room -= min(rows, block_rows) * work
-    if room >= rows * scores:
-        return Plan(rows, block_rows, int((room - max(rows * scores, search)) // inputs), rows, None, allowance)
     entry = size + 4
-    entries = math.ceil(LEAST_ENTRIES * max(0.01 / demand.eps, 1))
-    if rows and room / rows >= 2 * entries * entry:
+    entries = math.ceil(min(max(layout.classes / 8, LEAST_ENTRIES[0]), LEAST_ENTRIES[1]) * max(0.01 / demand.eps, 1))
+    # The block at work gives way to the best form of the scores that can fit.
+    kept = next(row for row in (scores, 2 * entries * entry, 0) if rows * row + min(rows, LEAST_ROWS) * work <= room)
+    working_rows = int(min(WORK_SHARE * room, room - rows * kept) / work) // LEAST_ROWS * LEAST_ROWS
+    block_rows = min(_streamed_rows(layout), max(working_rows, LEAST_ROWS))
+    room -= min(rows, block_rows) * work
+    if kept == scores:
+        return Plan(rows, block_rows, int((room - max(rows * scores, search)) // inputs), rows, None, allowance)
+    if kept:
         entries = max(entries, min(int(room / rows / 2 / entry), layout.classes // 16))
-        whole_share = (room / rows - entries * entry) / (scores - entries * entry)
+        whole_share = min((room / rows - entries * entry) / (scores - entries * entry), 1)
         return Plan(rows, block_rows, 0, 0, Compaction(entries, whole_share), allowance)
     return Plan(rows, block_rows, 0, int(room // scores), None, allowance)
 

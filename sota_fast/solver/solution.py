@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,11 @@ class Iteration:
     rounds: int  # of Sinkhorn
     changed: int  # labels that differ from the previous iteration's; at first, from the argmax of logits[0]
     objective: float | None  # with solve(..., objective=True)
+
+
+class _Scores(NamedTuple):
+    start: int
+    scores: Tensor
 
 
 class Solution:
@@ -43,7 +49,10 @@ class Solution:
         means, covariances = ([x.to(home) for x in group] for group in fit.mixtures.unstack())
         self.model = Model(means, covariances, fit.rule.to(home), self.proportions)
         rows.keep_only_scores()
-        self._rows, self._potentials = rows, fit.columns.potentials
+        self._potentials, self._step = fit.columns.potentials, rows.block_type.load_elements // rows.layout.classes
+        # Plain tensors where they can be, so that a solution can be pickled.
+        kept = all(block.keeping.scores for block in rows.blocks)
+        self._blocks = [_Scores(block.start, block.scores) for block in rows.blocks] if kept else rows
 
     @cached_property
     def probabilities(self) -> Tensor:
@@ -67,10 +76,10 @@ class Solution:
     def _exponents(self) -> Iterator[tuple[slice, Tensor]]:
         """A few rows at a time, and the logits of their plan."""
         classes = len(self._potentials)
-        for block in self._rows:
+        for block in self._blocks:
             with plain_arithmetic(self._potentials.device):
                 scores = block.scores
-            for rows in slices(0, block.rows, block.load_elements // classes):
+            for rows in slices(0, len(scores), self._step):
                 yield (
                     slice(block.start + rows.start, block.start + rows.stop),
                     scores[rows, :classes] + self._potentials,

@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from sota_fast.backends.block import Block, Layout, Matrix, padded_width
+from sota_fast.backends.block import Block, Layout, padded_width
 from sota_fast.solver.heap import Heap
 from sota_fast.solver.inputs import Inputs, ZeroShot
 from sota_fast.solver.knowledge import Knowledge
@@ -35,18 +35,12 @@ def load_blocks(
     inputs: Inputs, block_type: type[Block], layout: Layout, plan: Plan, amend: Callable[[Block], None] | None = None
 ) -> Iterator[Block]:
     logits = [y.to(layout.device) if isinstance(y, ZeroShot) else y for y in inputs.logits]
-    again: list[Matrix] | None = None
     heap = Heap(plan.allowance)
     for span, keeping in plan.blocks():
         block = block_type(inputs.features, logits, span, layout, keeping, amend)
         if not reduce(lambda a, b: a & b, block.checks):
             inputs.explain_bad_values(layout.dtype, span)
         yield block
-        if not keeping.inputs:
-            again = again or [
-                y.with_product(block_type.repeated_product) if isinstance(y, ZeroShot) else y for y in logits
-            ]
-            block.logit_sources = again
         block.release()
         heap.check()
     heap.trim()

@@ -80,6 +80,16 @@ def test_the_smallest_compaction_keeps_the_labels(preset, present, monkeypatch):
     assert (ours.classes == exact.classes)[exact.probabilities > 1e-6].double().mean() >= 0.995
 
 
+def test_logits_that_are_computed_again_are_the_same(monkeypatch):
+    workload = Workload(Shape(500, 400, (128,), ()))
+    (x,) = workload.problem().features
+    whole = sf.solve([x], [sf.ZeroShot(x, workload.texts[0])], iterations=1)
+    monkeypatch.setattr(api, "plan_memory", lambda *_: Plan(500, 192, 0, 500))
+    close(
+        sf.solve([x], [sf.ZeroShot(x, workload.texts[0])], iterations=1).probabilities, whole.probabilities, atol=3e-4
+    )
+
+
 def test_compaction_on_every_back_end(target, monkeypatch):
     monkeypatch.setattr(api, "plan_memory", lambda *_: Plan(90, 48, 0, 0, Compaction(18, 0.25)))
     problem = make_problem(90, 19)  # the mean of one other entry is that entry

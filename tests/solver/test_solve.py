@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -142,3 +143,8 @@ def test_autocast_and_autograd_do_not_reach_the_solver():
         ).probabilities
     assert torch.equal(plan, expected)
     assert not plan.requires_grad
+
+
+def test_a_solution_can_go_to_another_process(target):
+    solution = target.solve(make_problem(20), iterations=1)
+    assert torch.equal(pickle.loads(pickle.dumps(solution)).probabilities, solution.probabilities)
