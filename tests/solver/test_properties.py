@@ -33,6 +33,8 @@ def test_the_kernels_keep_the_contract_at_any_shape(problem, preset):
 def test_the_order_of_rows_and_classes_and_a_shift_of_logits_do_not_matter(problem, preset, random):
     problem = problem.to(torch.float64)
     rows, classes = (torch.tensor(random.sample(range(size), size)) for size in problem.logits[0].shape)
+    if preset == "adaptive":  # its neighbours come from a sample that is drawn by row number
+        rows = rows.sort().values
     shuffled = Problem(problem.features, [y[:, classes] + y[:, :1] for y in problem.logits], problem.labels).rows(rows)
     found, expected = (solve_exactly(given, preset, iterations=3) for given in (shuffled, problem))
     check_contract(found.labels, found.probabilities, expected.probabilities[rows][:, classes])
