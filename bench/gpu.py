@@ -28,7 +28,11 @@ def main(output: str = "gpu.json", *options: str) -> int:
     outcomes = Outcomes()
     with tempfile.TemporaryDirectory() as folder:
         timings = Path(folder, "timings.json")
-        paths = [f"--ignore={ROOT / 'tests/command'}", str(ROOT / "tests"), str(ROOT / "bench")]
+        paths = [
+            *(f"--ignore={ROOT / 'tests' / name}" for name in ("command", "prompt")),
+            str(ROOT / "tests"),
+            str(ROOT / "bench"),
+        ]
         code = pytest.main([*paths, "-q", "-m", "gpu", f"--benchmark-json={timings}", *options], plugins=[outcomes])
         report = json.loads(timings.read_text() or "{}")
     Path(output).write_text(json.dumps({"exit_code": int(code), "tests": outcomes.by_test, **report}, indent=1))

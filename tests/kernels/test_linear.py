@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from torch.nn.functional import linear
 from torch.testing import assert_close
 
 import sota_fast as sf
 from tests.conftest import CPU_VARIANTS, make_target
+
+hypothesis = pytest.importorskip("hypothesis")
+given, settings, st = hypothesis.given, hypothesis.settings, hypothesis.strategies
 
 
 @pytest.fixture(params=CPU_VARIANTS)
@@ -24,7 +25,12 @@ def assert_within_fixed_point(result, x, weight, bias=0):
     assert ((result - (x @ weight.T + bias)).abs() <= bound).all()
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
+)
 @given(st.integers(1, 500), st.integers(1, 200), st.integers(1, 130), st.sampled_from([1e-25, 1, 1e20]))
 def test_products_and_gradients_at_any_shape_and_scale(precision, rows, width, outputs, scale):
     torch.manual_seed(rows)
