@@ -23,6 +23,6 @@ endfunction()
 
 add_variant(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_variant(avx2 -mavx2 -mfma)
-  add_variant(avx512 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_variant(avx2 -mavx2 -mfma -mf16c)
+  add_variant(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 endif()

@@ -61,7 +61,11 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   module.attr("CHUNK_ROWS") = kChunkRows;
   module.attr("WIDTH_STEP") = kWidthStep;
   module.attr("INT16_UNIT") = kUnit<int16_t>;
-  define("pack_features", &pack_features<int16_t>, &pack_features<float>);
+  module.attr("READS_HALVES") = kReadsHalves;
+  define("pack_features", &pack_features<float, int16_t>, &pack_features<float, float>);
+#if defined(__F16C__)
+  define("pack_features", &pack_features<Half, int16_t>, &pack_features<Half, float>);
+#endif
   define("softmax_rows", &softmax_rows);
   define("top_rows", &top_rows);
   pybind11::class_<Slopes<int16_t>>(module, "Int16Slopes", pybind11::module_local())
@@ -74,6 +78,7 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   define("score", &score<int16_t>, &score<float>);
   define("log_column_sums", &log_column_sums<float>);
   define("sweep", &sweep<float>);
+  define("sweep_compact", &sweep_compact);
   define("rescale", &rescale);
   define("statistics", &statistics<int16_t>, &statistics<float>);
   define("unit_means", &unit_means);

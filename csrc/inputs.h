@@ -45,16 +45,18 @@ ALWAYS_INLINE double pack_row(const float* row, Index width, Operand* out, Index
 
 // Packs the rows of `features` [N, D] into `packed` [N, D padded], and adds the squares of the unit rows to `squares`
 // [D padded]. Returns false if a row is zero or not finite.
-template <class Operand>
-bool pack_features(Array<const float> features, Array<Operand> packed, Array<double> squares, float slack, int threads) {
+template <class Source, class Operand>
+bool pack_features(Array<const Source> features, Array<Operand> packed, Array<double> squares, float slack, int threads) {
   const Index width = features.columns;
   std::vector<Scratch<double>> parts(threads_for(features.rows * width, threads));
   std::atomic<bool> valid = true;
   in_parallel(features.rows, parts.size(), [&](int part, Index begin, Index end) {
     ColumnSums<float> sums(width);
+    Scratch<float> spare(width);
     for (Index i = begin; i < end; ++i) {
       const auto add_square = [&](Index at, Floats value) { sums.add(at, value * value); };
-      const double length = pack_row(features.row(i), width, packed.row(i), packed.columns, slack, add_square);
+      const float* row = as_floats(features.row(i), width, spare.data());
+      const double length = pack_row(row, width, packed.row(i), packed.columns, slack, add_square);
       if (!(length > 0 && length < kInfinity<double>)) valid = false;
       sums.end_row();
     }

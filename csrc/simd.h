@@ -113,6 +113,23 @@ ALWAYS_INLINE Floats load_floats(const int16_t* from) {
   return __builtin_convertvector(wide, Floats);
 }
 
+// A row as floats: itself, or a copy in `spare`.
+ALWAYS_INLINE const float* as_floats(const float* row, Index, float*) { return row; }
+
+#if defined(__F16C__)  // every processor with AVX2 has it
+constexpr bool kReadsHalves = true;
+using Half = uint16_t;  // the bits of a float16
+
+ALWAYS_INLINE const float* as_floats(const Half* row, Index length, float* spare) {
+  Index at = 0;
+  for (; at + 8 <= length; at += 8) _mm256_storeu_ps(spare + at, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)(row + at))));
+  for (; at < length; ++at) spare[at] = _cvtsh_ss(row[at]);
+  return spare;
+}
+#else
+constexpr bool kReadsHalves = false;
+#endif
+
 // Both return `b` where either is NaN, as the x86 instructions do.
 template <class V>
 ALWAYS_INLINE V larger(V a, V b) {

@@ -65,38 +65,60 @@ ALWAYS_INLINE void sum_scaled_rows(Array<const T> matrix, const T* offsets, int 
   add_parts(parts, masses, columns);
 }
 
+// Whether any entry of the plan moves by `tolerance` from the potentials `previous` to `potentials`.
+template <class T>
+class Movement {
+ public:
+  Movement(Array<const T> potentials, Array<const T> previous, T tolerance, bool first)
+      : columns_(previous.columns), old_offsets_(padded_copy(previous.data, columns_, -kInfinity<T>)), tolerance_(tolerance) {
+    // Between two plans with rows of sum 1, no entry moves by more than (1 - its row's largest) (e^(range of steps) - 1).
+    T low = kInfinity<T>, high = -low;
+    for (Index j = 0; j < columns_; ++j) low = std::min(low, potentials[j] - previous[j]), high = std::max(high, potentials[j] - previous[j]);
+    steady_share_ = tolerance > 1 ? 0 : first || !(high - low < 10) ? 2 : 1 - tolerance / std::expm1(high - low);
+  }
+
+  bool seen() const { return seen_.load(std::memory_order_relaxed); }
+
+  // For a row whose largest entry is `share`. One entry settles the question, so only the last round pays for the old plan.
+  ALWAYS_INLINE bool depends_on(T share) const { return !(share > steady_share_) && !seen(); }
+
+  // now(offset, scores) gives a vector of the row's new entries.
+  template <class Now>
+  ALWAYS_INLINE void compare(const T* scores, T old_peak, T old_sum, Now now) {
+    const T old_share = 1 / old_sum;
+    Vector<T> change{};
+    for_each_vector(scores, columns_, T(0), [&](Index at, Vector<T> value) {
+      const Vector<T> old = exponential(value + load(&old_offsets_[at]) - old_peak) * old_share;
+      change = larger(change, magnitude(now(at, value) - old));
+    });
+    if (largest_of(change) >= tolerance_) seen_ = true;
+  }
+
+ private:
+  const Index columns_;
+  const Scratch<T> old_offsets_;
+  T tolerance_, steady_share_;
+  std::atomic<bool> seen_ = false;
+};
+
 // The classifier's round: scales each row to 1 under `potentials`, and writes the column sums to `masses` [K].
 // `peaks` and `sums` [N] hold the rows' scaling under `previous`, and are updated.
 // Returns whether any entry of the plan moved by `tolerance`.
 template <class T>
 bool sweep(Array<const T> scores, Array<const T> potentials, Array<const T> previous, Array<T> peaks, Array<T> sums,
            Array<T> masses, T tolerance, bool first, int threads) {
-  const Index columns = scores.columns;
-  const Scratch<T> offsets = padded_copy(potentials.data, columns, -kInfinity<T>);
-  const Scratch<T> old_offsets = padded_copy(previous.data, columns, -kInfinity<T>);
-  // Between two plans with rows of sum 1, no entry moves by more than (1 - its row's largest) (e^(range of steps) - 1).
-  T low = kInfinity<T>, high = -low;
-  for (Index j = 0; j < columns; ++j) low = std::min(low, potentials[j] - previous[j]), high = std::max(high, potentials[j] - previous[j]);
-  const T steady_share = tolerance > 1 ? 0 : first || !(high - low < 10) ? 2 : 1 - tolerance / std::expm1(high - low);
-  std::atomic<bool> moved = false;
-  const int parts = threads_for(scores.rows * columns, threads);
+  const Scratch<T> offsets = padded_copy(potentials.data, scores.columns, -kInfinity<T>);
+  Movement<T> movement(potentials, previous, tolerance, first);
+  const int parts = threads_for(scores.rows * scores.columns, threads);
   sum_scaled_rows(scores, offsets.data(), parts, masses.data, [&](int, Index i, const auto& row) {
     const T share = 1 / row.sum;
-    // One entry settles the question, so only the last round pays for the old plan.
-    if (!(share > steady_share) && !moved.load(std::memory_order_relaxed)) {
-      const T old_share = 1 / sums[i];
-      Vector<T> change{};
-      for_each_vector(scores.row(i), columns, T(0), [&](Index at, Vector<T> value) {
-        const Vector<T> old = exponential(value + load(&old_offsets[at]) - peaks[i]) * old_share;
-        change = larger(change, magnitude(load(row.exponentials + at) * share - old));
-      });
-      if (largest_of(change) >= tolerance) moved = true;
-    }
+    if (movement.depends_on(share))
+      movement.compare(scores.row(i), peaks[i], sums[i], [&](Index at, Vector<T>) { return load(row.exponentials + at) * share; });
     peaks[i] = row.peak;
     sums[i] = row.sum;
     return share;
   });
-  return moved;
+  return movement.seen();
 }
 
 // Adds up `parts` [any, K] into `masses`. If `goes_on`, also keeps the potentials in `previous` and moves them so that

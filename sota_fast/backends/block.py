@@ -104,6 +104,7 @@ class Block(ABC):
     score_copies: ClassVar[int] = 7  # the most that a step's temporaries take, in the size of the scores
     held_copies: ClassVar[int] = 0  # of the scores, among the `caches`
     caches: ClassVar[tuple[str, ...]] = ()  # a subclass's attributes that go when the inputs do
+    reads_halves = False  # `load_features` takes float16 as it is
 
     def __init__(
         self,
@@ -127,12 +128,12 @@ class Block(ABC):
 
     @cached_property
     def features(self) -> list[Tensor]:
-        """V x [N or more, width or more], rows of length `unit`."""
-        self.unit, layout = 1.0, self.layout
+        """V x [N or more, width or more], rows of length 1 in the back end's own unit."""
+        layout = self.layout
         self.squares = self.empty(len(layout.widths), padded_width(layout.widths), dtype=widest_float(layout.device))
         self.squares.zero_()
         self.features = self.allocate_features()
-        self.checks += [self.load_features(*piece) for piece in self._pieces(self.feature_sources)]
+        self.checks += [self.load_features(*piece) for piece in self._pieces(self.feature_sources, self.reads_halves)]
         return self.features
 
     @cached_property
@@ -204,11 +205,12 @@ class Block(ABC):
         self.labels = labels
         self.row_scaling.copy_(row_scaling)
 
-    def _pieces(self, matrices: Sequence[Matrix]) -> Iterator[tuple[int, slice, Tensor]]:
+    def _pieces(self, matrices: Sequence[Matrix], keep_halves: bool = False) -> Iterator[tuple[int, slice, Tensor]]:
         for model, matrix in enumerate(matrices):
             for rows in slices(0, self.rows, self.load_elements // matrix.shape[1]):
                 values = matrix[self.start + rows.start : self.start + rows.stop]
-                yield model, rows, fetch(values, self.layout.device, self.layout.dtype)
+                dtype = values.dtype if keep_halves and values.dtype == torch.float16 else self.layout.dtype
+                yield model, rows, fetch(values, self.layout.device, dtype)
 
     def _posteriors(self, count: int) -> Tensor:
         buffer = self.empty(count, self.rows, round_up(self.layout.classes, self.class_step))

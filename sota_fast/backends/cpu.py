@@ -78,6 +78,7 @@ class CpuBlock(Block):
 
     def __init__(self, *arguments: Any) -> None:
         self.kernels, self.threads = native.kernels(), torch.get_num_threads()
+        self.reads_halves = self.kernels.READS_HALVES
         super().__init__(*arguments)
         self.peaks, self.row_sums = self.row_scaling.numpy()
         self.best_classes = np.empty(self.rows, np.int32)
@@ -103,7 +104,7 @@ class CpuBlock(Block):
         return torch.from_numpy(np.empty(shape, str(dtype or self.layout.dtype).removeprefix("torch.")))
 
     def allocate_features(self) -> list[Tensor]:
-        dtype, self.unit = (torch.float32, 1.0) if self.layout.precise else (torch.int16, self.kernels.INT16_UNIT)
+        dtype = torch.float32 if self.layout.precise else torch.int16
         rows = round_up(self.rows, self.kernels.CHUNK_ROWS)
         widths = _packed_widths(self.layout)
         parts = self.empty(rows * sum(widths), dtype=dtype).split([rows * width for width in widths])
@@ -114,7 +115,8 @@ class CpuBlock(Block):
 
     def load_features(self, model: int, rows: slice, values: Tensor) -> bool:
         packed, squares = self.features[model][rows].numpy(), self.squares[model].numpy()
-        return self.kernels.pack_features(_array(values), packed, squares, UNIT_SLACK, self.threads)
+        given = _array(values).view(np.uint16) if values.dtype == torch.float16 else _array(values)
+        return self.kernels.pack_features(given, packed, squares, UNIT_SLACK, self.threads)
 
     def load_logits(self, model: int, rows: slice, values: Tensor) -> bool:
         posteriors, votes = (
@@ -154,15 +156,20 @@ class CpuBlock(Block):
 
     def sweep(self, columns: Columns) -> Tensor:
         assert isinstance(columns, CpuColumns)
-        columns.moved |= self.kernels.sweep(
-            self.score_array,
-            *columns.arrays[2:4],
-            *self.round_outputs,
-            columns.tolerance,
-            columns.round == 0,
-            self.threads,
+        potentials, rest = columns.arrays[2:4], (columns.tolerance, columns.round == 0, self.threads)
+        if (compact := self._compact) is None:
+            columns.moved |= self.kernels.sweep(self.score_array, *potentials, *self.round_outputs, *rest)
+            return self.masses
+        masses, scaling = np.empty((2, self.layout.classes), np.float32), self.row_scaling.numpy()
+        parts = (
+            (self.kernels.sweep, compact.whole_rows, [compact.whole]),
+            (self.kernels.sweep_compact, compact.rows, [compact.values, compact.classes, compact.rest]),
         )
-        return self.masses
+        for (kernel, rows, scores), own_masses in zip(parts, masses, strict=True):
+            own = scaling.take(rows.numpy(), 1)
+            columns.moved |= kernel(*map(_array, scores), *potentials, *own, own_masses, *rest)
+            scaling[:, rows.numpy()] = own
+        return torch.from_numpy(masses[:1] + masses[1:])
 
     def statistics(self, columns: Columns, totals: Totals) -> None:
         assert isinstance(totals, CpuTotals)

@@ -14,6 +14,7 @@ from sota_fast.backends import load as load_backend
 from sota_fast.backends.block import Layout
 from sota_fast.errors import InputError
 from sota_fast.files import Format
+from sota_fast.solver.heap import Heap
 from sota_fast.solver.inputs import Inputs
 from sota_fast.solver.memory import plan_one_pass
 from sota_fast.solver.mixtures import Mixtures
@@ -120,7 +121,8 @@ class Model:
             scoring = rule.scoring(mixtures, 1 / (rule.alpha.sum() + rule.beta.sum()))
             block_type = load_backend(name).block_type
             scoring = block_type.prepare(scoring, layout)
-            for block in load_blocks(inputs, block_type, layout, plan_one_pass(layout, inputs.rows)):
+            plan = plan_one_pass(layout, inputs.rows)
+            for block in load_blocks(inputs, block_type, layout, plan, Heap(plan.allowance)):
                 block.score(scoring)
                 yield block.scores[:, : inputs.classes], inputs.device
 

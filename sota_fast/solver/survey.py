@@ -32,10 +32,14 @@ class Survey:
 
 
 def load_blocks(
-    inputs: Inputs, block_type: type[Block], layout: Layout, plan: Plan, amend: Callable[[Block], None] | None = None
+    inputs: Inputs,
+    block_type: type[Block],
+    layout: Layout,
+    plan: Plan,
+    heap: Heap,
+    amend: Callable[[Block], None] | None = None,
 ) -> Iterator[Block]:
     logits = [y.to(layout.device) if isinstance(y, ZeroShot) else y for y in inputs.logits]
-    heap = Heap(plan.allowance)
     for span, keeping in plan.blocks():
         block = block_type(inputs.features, logits, span, layout, keeping, amend)
         if not reduce(lambda a, b: a & b, block.checks):
@@ -55,7 +59,7 @@ def take_survey(inputs: Inputs, rows: Rows, plan: Plan, knowledge: Knowledge, wi
     keys = rows.full(-torch.inf, START_ROWS, layout.classes)
     numbers = torch.zeros_like(keys, dtype=torch.int64)
     with team.agreeing():
-        for block in load_blocks(inputs, rows.block_type, layout, plan, knowledge.correct_zero_shot):
+        for block in load_blocks(inputs, rows.block_type, layout, plan, rows.heap, knowledge.correct_zero_shot):
             rows.blocks.append(block)
             squares += block.squares
             new_keys, new_numbers = block.top_rows(START_ROWS)

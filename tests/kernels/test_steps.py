@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from sota_fast.backends import load
-from sota_fast.backends.block import Block, Bonuses, Layout, Scoring, padded_width
+from sota_fast.backends.block import Block, Bonuses, Keeping, Layout, Scoring, padded_width
+from sota_fast.backends.compact import Compaction
 from tests.support import close, make_problem, rows_of
 
 # (images, classes): one of each tile width, down to a single row and a single class.
@@ -80,7 +81,8 @@ class Twins:
 def test_loading(kernels, images, classes):
     twins = Twins(kernels, images, classes)
     for fused, plain in zip(twins.fused.features, twins.plain.features, strict=True):
-        close(fused[:images, : plain.shape[1]].double() / twins.fused.unit, plain, atol=1.6e-5)
+        unit = twins.fused.kernels.INT16_UNIT if fused.dtype == torch.int16 else 1
+        close(fused[:images, : plain.shape[1]].double() / unit, plain, atol=1.6e-5)
     close(twins.fused.squares, twins.plain.squares, atol=3e-5 * images)
     close(twins.fused.semantic[..., :classes], twins.plain.semantic, atol=0, rtol=5e-6)
     assert torch.equal(twins.fused.votes[3:].cpu(), twins.plain.votes[3:])
@@ -88,6 +90,20 @@ def test_loading(kernels, images, classes):
     keys, order = keys.topk(len(plain_keys), dim=0)
     close(keys, plain_keys, atol=0, rtol=5e-6)
     assert classes == 1 or torch.equal(rows.gather(0, order).cpu(), plain_rows)
+
+
+@pytest.mark.parametrize("precise", [False, True])
+def test_float16_features_load_as_their_float32_copies_do(kernels, precise):
+    halves = make_problem(50, 3, (37,), ()).features[0].half()
+    halves[0] *= 1e-4  # subnormal
+    layout = Layout((37,), 3, kernels.device, torch.float32, precise, keep_visual=False)
+
+    def block(x):
+        return load(kernels.backend).block_type([x], [torch.zeros(50, 3)], slice(0, 50), layout)
+
+    assert torch.equal(block(halves).features[0], block(halves.float()).features[0])
+    halves[7, 36] = math.inf
+    assert not all(block(halves).checks)
 
 
 @pytest.mark.parametrize(("precise", "steered"), [(False, False), (True, False), (False, True)])
@@ -130,6 +146,27 @@ def test_sinkhorn_rounds(kernels, images, classes):
     close(fused.potentials, plain.potentials, atol=2e-4)  # a few float32 steps at 400
     close(fused.masses, plain.masses, atol=0, rtol=2e-4)
     close(twins.fused.plan(fused.potentials), twins.plain.plan(plain.potentials), atol=1e-4)
+
+
+@pytest.mark.parametrize("tolerance", [0.0, 1e-2, 0.2])
+@pytest.mark.parametrize(
+    ("images", "classes", "compaction"), [(131, 17, (5, 0.3)), (77, 70, (1, 0)), (19, 301, (67, 0)), (9, 19, (3, 1))]
+)
+def test_rounds_on_compacted_scores(kernels, images, classes, compaction, tolerance):
+    if kernels.backend == "triton":
+        pytest.skip("it expands the scores, and runs the rounds that are tested above")
+    twins = Twins(kernels, images, classes)
+    twins.fused.keeping = Keeping(False, False, Compaction(*compaction))
+    twins.score(weight=2)
+    twins.fused.release()
+    twins.plain.scores.copy_(twins.fused.scores)
+    fused, plain = (
+        rows_of(b).balance(b.empty(classes).fill_(math.log(images / classes)), 12, tolerance)
+        for b in (twins.fused, twins.plain)
+    )
+    assert fused.rounds_run() == plain.rounds_run()
+    close(fused.potentials, plain.potentials, atol=5e-5)
+    close(fused.masses, plain.masses, atol=0, rtol=5e-5)
 
 
 @pytest.mark.parametrize(("images", "classes"), [(131, 17), (3, 4100)])
