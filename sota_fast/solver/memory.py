@@ -22,7 +22,8 @@ from sota_fast.errors import InputError
 from sota_fast.tensors import round_up, slices
 
 BLOCK_ELEMENTS = 1 << 29  # rows times (classes + features) in a block that keeps all; smaller ones cost more calls
-STREAMED_ROWS = 768  # a CPU thread's part of a block that is loaded again, so that it stays in cache
+# A CPU thread's part of a block that is not kept. The larger is a twelfth faster, and is taken where a limit allows.
+STREAMED_ROWS, ROOMY_ROWS = 768, 3072
 LEAST_ROWS = 96
 WORK_SHARE = 0.25  # the most of the rows' memory that goes to the block at work
 PLANNED_SHARE = 0.85  # of the limit; the rest is for the allocators' slack
@@ -112,7 +113,7 @@ def plan_memory(demand: Demand, limit: Any) -> Plan:
     # The block at work gives way to the best form of the scores that can fit.
     kept = next(row for row in (scores, 2 * entries * entry, 0) if rows * row + min(rows, LEAST_ROWS) * work <= room)
     working_rows = int(min(WORK_SHARE * room, room - rows * kept) / work) // LEAST_ROWS * LEAST_ROWS
-    block_rows = min(_streamed_rows(layout), max(working_rows, LEAST_ROWS))
+    block_rows = min(_streamed_rows(layout, ROOMY_ROWS), max(working_rows, LEAST_ROWS))
     room -= min(rows, block_rows) * work
     if kept == scores:
         return Plan(rows, block_rows, int((room - max(rows * scores, search)) // inputs), rows, None, allowance)
@@ -128,9 +129,9 @@ def plan_one_pass(layout: Layout, rows: int) -> Plan:
     return Plan(rows, _streamed_rows(layout), 0, 0, None, ONE_PASS_BYTES)
 
 
-def _streamed_rows(layout: Layout) -> int:
+def _streamed_rows(layout: Layout, a_thread: int = STREAMED_ROWS) -> int:
     if layout.device.type == "cpu":
-        return STREAMED_ROWS * torch.get_num_threads()
+        return a_thread * torch.get_num_threads()
     return max(BLOCK_ELEMENTS // 4 // (layout.classes + sum(layout.widths)), 1)
 
 
