@@ -8,9 +8,7 @@ The features are generated into FOLDER once, by a process of their own, and take
 import argparse
 import json
 import multiprocessing
-import re
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -20,6 +18,7 @@ import torch
 import sota_fast as sf
 from bench.workloads import Shape, Workload
 from sota_fast.cli.arguments import byte_count
+from sota_fast.solver.heap import PeakMemory
 
 WIDTHS = 512, 1024, 1024
 
@@ -38,22 +37,6 @@ def generate(folder: Path, images: int, classes: int) -> None:
         first += len(truth)
     np.save(folder / "text.npy", workload.texts[0].numpy())
     np.save(folder / "labels.npy", torch.cat(labels).numpy())
-
-
-class PeakMemory(threading.Thread):
-    """Of the whole process, without mapped files. The kernel keeps no such peak, so it is sampled."""
-
-    def __init__(self) -> None:
-        super().__init__(daemon=True)
-        self.bytes = 0
-        self.start()
-
-    def run(self) -> None:
-        while True:
-            self.bytes = max(
-                self.bytes, 1024 * int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-            )
-            time.sleep(0.01)
 
 
 def product_seconds(features: list[np.ndarray], classes: int) -> float:
@@ -83,18 +66,26 @@ def main() -> None:
     features = [np.load(folder / f"{v}.npy", mmap_mode="r") for v in range(len(WIDTHS))]
     logits = [sf.ZeroShot(features[0], np.load(folder / "text.npy"))]
     solve = sf.solve  # its modules load now, and not on the clock
-    peak, start, ends = PeakMemory(), time.perf_counter(), []
+    peak, start, ends = PeakMemory(torch.device("cpu"), 0.01), time.perf_counter(), []
 
     def note(done: int) -> None:
         ends.append(time.perf_counter())
-        print(f"iteration {done}: {ends[-1] - start:.0f} s, {peak.bytes / 1e9:.2f} GB", file=sys.stderr, flush=True)
+        print(
+            f"iteration {done}: {ends[-1] - start:.0f} s, {(peak.before + peak.bytes) / 1e9:.2f} GB",
+            file=sys.stderr,
+            flush=True,
+        )
 
     options = {"memory_limit": arguments.memory_limit, "iterations": arguments.iterations}
-    solution = solve(features, logits, arguments.preset, on_iteration=note, **options)
-    seconds = time.perf_counter() - start
-    solution.top(5)
+    with peak:
+        solution = solve(features, logits, arguments.preset, on_iteration=note, **options)
+        seconds = time.perf_counter() - start
+        solution.top(5)
     figures = vars(arguments) | {"seconds": seconds, "microseconds_an_image": 1e6 * seconds / arguments.images}
-    figures |= {"peak_gb": peak.bytes / 1e9, "iteration_seconds": np.diff([start, *ends]).round(1).tolist()}
+    figures |= {
+        "peak_gb": (peak.before + peak.bytes) / 1e9,
+        "iteration_seconds": np.diff([start, *ends]).round(1).tolist(),
+    }
     figures |= {"rounds": [step.rounds for step in solution.history]}
     figures["accuracy"] = 100 * (solution.labels.numpy() == np.load(folder / "labels.npy")).mean()
     del solution

@@ -29,7 +29,10 @@ class ShardedMatrix:
     def narrow(self, dim: int, start: int, length: int) -> "ShardedMatrix":
         """Those rows, without reading them."""
         assert dim == 0
-        return ShardedMatrix(self.shards, self.places[start : start + length])
+        return self.pick(slice(start, start + length))
+
+    def pick(self, rows: slice | Tensor) -> "ShardedMatrix":
+        return ShardedMatrix(self.shards, self.places[rows])
 
 
 Features = Tensor | ShardedMatrix

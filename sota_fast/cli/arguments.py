@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from sota_fast.encoders.catalog import DEFAULT_VFM, DEFAULT_VLM, VFMS, VLMS
+from sota_fast.encoders.catalog import DEFAULT_VFM, DEFAULT_VLM, DOMAINS
 from sota_fast.encoders.names import DEFAULT_TEMPLATE
 from sota_fast.options import BACKEND_NAMES, DEFAULT_PRESET, PRESET_NAMES
 
@@ -30,16 +30,17 @@ def add_running(parser: Parser) -> None:
 def add_models(parser: Parser) -> None:
     add = parser.add_argument_group(
         "models",
-        f"Both can be repeated. Without --vlm, a store's own models run, or else {DEFAULT_VLM}, with {DEFAULT_VFM} or "
-        "the --vfm that you name.",
+        f"`sota-fast models` lists them. Without --vlm, a store's own models run, or else {DEFAULT_VLM}, with "
+        f"{DEFAULT_VFM} or the --vfm that you name.",
     ).add_argument
-    add("--vlm", action="append", default=[], metavar="NAME", help=f"{', '.join(VLMS)}, or a file of tuned prompts")
-    add("--vfm", action="append", default=[], metavar="NAME", help=f"vision-only model: {', '.join(VFMS)}")
+    add("--domain", choices=DOMAINS, help="picks the models and the prompts for a kind of image")
+    add("--vlm", action="append", default=[], metavar="NAME", help="a vision-language model; can be repeated")
+    add("--vfm", action="append", default=[], metavar="NAME", help="a vision-only model; can be repeated")
 
 
 def add_classes(parser: Parser) -> None:
     add = parser.add_argument
-    add("--classes", metavar="A,B,C|FILE", help="names, or a file with one name a line (default: the subfolders)")
+    add("--classes", metavar="A,B,C|FILE", help="names, a file with one a line, or a CSV (default: the subfolders)")
     add(
         "--template",
         action="append",
@@ -76,12 +77,26 @@ def add_table(parser: Parser) -> None:
     add = parser.add_argument
     add("--output", type=Path, default="labels.csv", metavar="FILE", help="the CSV to write (default: %(default)s)")
     add("--top", type=int, default=1, metavar="K", help="also name the runners-up, to K classes in all")
-    add("--backend", choices=BACKEND_NAMES, default="auto", help="the solver's kernels (default: %(default)s)")
+    add_backend(parser)
+
+
+def add_backend(parser: Parser) -> None:
+    parser.add_argument(
+        "--backend", choices=BACKEND_NAMES, default="auto", help="the solver's kernels (default: %(default)s)"
+    )
+
+
+def add_split_images(parser: Parser) -> None:
+    parser.add_argument(
+        "--images", type=Path, metavar="FOLDER", help="where a split file's paths start (default: beside it)"
+    )
 
 
 def add_solver(parser: Parser) -> None:
     add = parser.add_argument_group("solver").add_argument
     add("--preset", choices=PRESET_NAMES, default=DEFAULT_PRESET, help="the method's variant (default: %(default)s)")
+    add("--labels", type=Path, metavar="FILE", help="an earlier output with your corrections, which then stand")
+    add("--report", type=Path, metavar="FILE", help="also write an HTML page that shows the result")
     add("--memory-limit", type=byte_count, metavar="SIZE", help="such as 4GB (default: 60%% of what is free)")
     add("--save-model", type=Path, metavar="FILE", help="keep the fitted model, for predict")
     add("--no-checkpoint", action="store_true", help="do not save the state beside the output after each iteration")

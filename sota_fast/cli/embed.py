@@ -23,13 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from sota_fast.encoders.folder import find_images
-    from sota_fast.encoders.store import Index
-    from sota_fast.labelling.models import choose_models
 
     with Steps(arguments) as steps:
-        earlier = Index.read_if_any(arguments.output)
-        models = choose_models(arguments.vlm, arguments.vfm, earlier.models if earlier else [])
-        paths = find_images(arguments.folder)
+        models, paths = steps.models_for(arguments.output), find_images(arguments.folder)
         steps.show_choices([model.name for model in models])
         steps.embed(arguments.folder, paths, arguments.output, models)
         steps.show("Output", arguments.output)

@@ -20,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_cache(parser)
     options.add_running(parser)
     options.add_matrices(parser)
+    add = parser.add_argument_group(
+        "with an encoder of your own", "Its code runs only if you name it again."
+    ).add_argument
+    for option in "--vlm", "--vfm":
+        add(option, action="append", default=[], metavar="FILE.py:NAME")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -34,6 +39,9 @@ def run(arguments: argparse.Namespace) -> None:
         from sota_fast.solver.model import load
 
         model, (source, *others) = load(arguments.model), arguments.features
+        for named in steps.named_models:
+            if not model.origin or named.name not in model.origin.models:
+                raise InputError(f"{arguments.model} was not fitted with {named.name}. It brings its own models.")
         steps.check_solver()
         if not source.is_dir():
             if arguments.text and model.origin:

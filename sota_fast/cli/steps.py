@@ -1,4 +1,4 @@
-"""The steps that `classify`, `embed`, `solve` and `predict` share. Under torchrun, rank 0 prints and writes."""
+"""The steps that the labelling commands share. Under torchrun, rank 0 prints and writes."""
 
 import argparse
 import os
@@ -7,11 +7,13 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sota_fast.cli.messages import summariser
 from sota_fast.errors import InputError
+from sota_fast.labelling.corrections import refuse_to_lose_corrections
 from sota_fast.labelling.table import check_output, write_labels
 
 if TYPE_CHECKING:
@@ -41,6 +43,20 @@ class Steps(ExitStack):
                 raise InputError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
 
     @cached_property
+    def named_models(self) -> "list[StoredModel]":
+        from sota_fast.labelling.models import named_models
+
+        return named_models(self.arguments.vlm, self.arguments.vfm)
+
+    def models_for(self, store: Path | None) -> "list[StoredModel]":
+        """To encode images with."""
+        from sota_fast.encoders.store import Index
+        from sota_fast.labelling.models import choose_models
+
+        earlier = Index.read_if_any(store) if store and not self.arguments.domain else None
+        return choose_models(self.named_models, earlier.models if earlier else [], self.arguments.domain)
+
+    @cached_property
     def device(self) -> "torch.device":
         from sota_fast.encoders.devices import choose_device
 
@@ -56,21 +72,36 @@ class Steps(ExitStack):
     def encoders(self) -> "Encoders":
         from sota_fast.labelling.encoding import Encoders
 
-        return Encoders(self.device, self.arguments.batch_size, self.team, self.progress)
+        return Encoders(self.named_models, self.device, self.arguments.batch_size, self.team, self.progress)
 
     @property
     def kernels(self) -> dict[str, Any]:
         return {"backend": self.arguments.backend, "device": "cpu" if self.arguments.backend == "cpu" else self.device}
 
-    def check_outputs(self, inputs: Iterable[Path | str]) -> None:
-        output, model = self.arguments.output, getattr(self.arguments, "save_model", None)
-        if model and model.resolve() == output.resolve():
-            raise InputError(f"--save-model and --output are both {output}. Choose two names.")
-        if self.leads:
-            inputs = list(inputs)
-            for option, path in ("--output", output), ("--save-model", model):
-                if path:
-                    check_output(path, inputs, option)
+    @cached_property
+    def outputs(self) -> dict[str, Path]:
+        """The files to write, by option."""
+        given = {
+            f"--{name}": getattr(self.arguments, name.replace("-", "_"), None)
+            for name in ("output", "save-model", "report")
+        }
+        outputs = {option: path for option, path in given.items() if path}
+        for (first, ours), (second, theirs) in combinations(outputs.items(), 2):
+            if ours.resolve() == theirs.resolve():
+                raise InputError(f"{second} and {first} are both {ours}. Choose two names.")
+        if self.leads and "--output" in outputs:
+            refuse_to_lose_corrections(outputs["--output"])
+        return outputs
+
+    def check_outputs(self, inputs: Iterable[Path | str] = ()) -> None:
+        """Against those inputs, and the files that the options name."""
+        from sota_fast.labelling.models import files_of
+
+        if self.outputs and self.leads:
+            named = (getattr(self.arguments, name, None) or "" for name in ("classes", "labels"))
+            inputs = [*inputs, *named, *(file for model in self.named_models for file in files_of(model))]
+            for option, path in self.outputs.items():
+                check_output(path, inputs, option)
 
     def check_solver(self) -> None:
         """A back end that cannot run here should say so now, not after the encoding."""
@@ -109,7 +140,9 @@ class Steps(ExitStack):
             None if arguments.no_checkpoint else arguments.output.with_name(f"{arguments.output.name}.checkpoint")
         )
         options = {"preset": arguments.preset, "memory_limit": arguments.memory_limit, "checkpoint": checkpoint}
-        result = solve_problem(problem, self.team, arguments.top, self.progress, **options, **self.kernels)
+        result = solve_problem(
+            problem, self.team, arguments.top, self.progress, bool(arguments.report), **options, **self.kernels
+        )
         resumed = f", resumed after iteration {result.resumed_after}" if result.resumed_after else ""
         self.show("Solver", f"preset {arguments.preset} on the {result.backend} back end{resumed}")
         self.write(result)
@@ -119,12 +152,17 @@ class Steps(ExitStack):
         self.team.share(None)  # the checkpoints stay until the results are safe
         if checkpoint:
             remove_checkpoints(checkpoint)
+        if arguments.report and self.leads:
+            from sota_fast.report.page import write_report
+
+            write_report(arguments.report, result, arguments.preset)
+            self.show("Report", arguments.report)
 
     def write(self, result: "Labelling") -> None:
         if (accuracy := result.accuracy(result.ranked[:, 0])) is not None:
             zero_shot = result.accuracy(result.zero_shot)
             self.show("Accuracy", f"{accuracy:.1%}" + ("" if zero_shot is None else f" (zero-shot {zero_shot:.1%})"))
         if self.leads:
-            paths = result.problem.paths or map(str, range(result.problem.count))
-            write_labels(self.arguments.output, paths, result.classes, result.ranked.numpy(), result.confidence.numpy())
+            arrays, problem = (result.ranked.numpy(), result.confidence.numpy()), result.problem
+            write_labels(self.arguments.output, problem.row_names(), result.classes, *arrays, problem.known)
         self.show("Output", f"{self.arguments.output}, with {result.problem.count} labels")

@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from sota_fast.cli.arguments import add_device, add_quiet
+from sota_fast.cli.arguments import add_device, add_quiet, add_split_images
 from sota_fast.cli.messages import summariser
 from sota_fast.cli.steps import rank_count
 from sota_fast.encoders.catalog import DEFAULT_VLM
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--vlm", default=DEFAULT_VLM, metavar="NAME", help="a CLIP with a vision transformer (default: %(default)s)")
     add("--seed", type=int, nargs="+", action="extend", metavar="S", help="several give a mean and spread (default: 1)")
     add("--test", type=Path, action="append", default=[], metavar="DATA", help="also test on this; can be repeated")
-    add("--images", type=Path, metavar="FOLDER", help="where a split file's paths start (default: beside it)")
+    add_split_images(parser)
     add("--precision", choices=PRECISIONS, default=PRECISIONS[0], help="of the encoders (default: %(default)s)")
     add_device(parser)
     add_quiet(parser)

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from sota_fast.encoders.folder import find_images
-from sota_fast.encoders.names import distinct_classes, spoken
+from sota_fast.encoders.names import check_class_count, distinct_classes, spoken
 from sota_fast.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -57,6 +57,7 @@ def subfolder_classes(folder: Path, paths: Sequence[str], cure: str) -> list[str
         if not _subfolder(path):
             raise InputError(f"{folder / path} is in no subfolder, so the subfolders cannot be the classes. {cure}")
     classes = distinct_classes(dict.fromkeys(map(_subfolder, paths)))
+    check_class_count(len(classes))
     if len(classes) < 2:
         raise InputError(f"{folder} has only one subfolder with images, so its subfolders are not classes. {cure}")
     if not subfolder_labels(paths, classes):
@@ -91,6 +92,7 @@ def _read_split(source: Path, images: Path | None) -> DataSet:
     for _, label, name in (*parts[0], *parts[1]):
         if names.setdefault(label, name) != name:
             raise InputError(f"{source} calls label {label} both {names[label]!r} and {name!r}. Give it one name.")
+    check_class_count(len(names))
     if len(names) < 2:
         raise InputError(f"{source} has only one class, so there is nothing to tell apart.")
     for words, count in Counter(map(spoken, names.values())).items():

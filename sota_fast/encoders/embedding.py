@@ -14,6 +14,7 @@ import torch
 from tqdm import tqdm
 
 from sota_fast.encoders.encoding import EncodedImages, encode_batches, none_readable
+from sota_fast.encoders.images import open_image
 from sota_fast.encoders.precision import MixedPrecision
 from sota_fast.encoders.protocols import ImageEncoder
 from sota_fast.encoders.store import DIGEST_BYTES, Digests, Index, Lookup, Shelf, StoredModel, as_digests
@@ -23,6 +24,7 @@ from sota_fast.tensors import slices
 
 # A shard ends after this long, or after that share of the time so far: a kill loses little, and the shards stay few.
 SHARD_SECONDS, SHARD_SHARE, SHARD_ROWS = 5.0, 0.02, 32768
+LARGE_FILE = 1 << 25
 
 
 def embed_folder(
@@ -120,8 +122,11 @@ def _stamp(folder: Path, path: str) -> bytes:
 
 def _key(folder: Path, path: str) -> bytes:
     """Empty for a file that cannot be read, which the decoder will then report."""
-    with suppress(OSError):
+    with suppress(OSError, InputError):
         if (folder / path).is_file():
+            if (folder / path).stat().st_size > LARGE_FILE:  # a whole slide is refused without being read
+                with open_image(folder / path):
+                    pass
             with (folder / path).open("rb") as file:
                 return hashlib.file_digest(file, "sha256").digest()[:DIGEST_BYTES]
     return b""

@@ -49,27 +49,17 @@ def encode_batches(
             for encoder, pixels in zip(encoders, zip(*inputs.values(), strict=True), strict=bool(inputs)):
                 with precision():
                     features.append(encoder.encode_images(torch.stack(pixels).to(precision.device)))  # [B, D]
+            if any(rows.ndim != 2 or len(rows) != len(inputs) for rows in features):
+                shapes = ", ".join(str(list(rows.shape)) for rows in features)
+                raise InputError(
+                    f"the models gave features of shapes {shapes} for {len(inputs)} images, not one row each."
+                )
             features = [normalize(rows.float()).cpu() for rows in features]
             if not all(rows.isfinite().all() for rows in features):
                 raise RuntimeError(f"a model gave features that are not finite, in the batch from {batch[0][0]} on")
             bar.update(len(batch))
             if inputs:
                 yield EncodedImages(list(inputs), features)
-
-
-def encode_images(
-    folder: Path,
-    paths: Sequence[str],
-    encoders: Sequence[ImageEncoder],
-    precision: MixedPrecision,
-    batch_size: int,
-    progress: bool = False,
-) -> EncodedImages:
-    """All of `encode_batches` at once."""
-    if not (batches := list(encode_batches(folder, paths, encoders, precision, batch_size, progress))):
-        raise none_readable(folder)
-    features = [torch.cat(parts) for parts in zip(*(batch.features for batch in batches), strict=True)]
-    return EncodedImages([path for batch in batches for path in batch.paths], features)
 
 
 def none_readable(folder: Path) -> InputError:
@@ -80,11 +70,11 @@ def none_readable(folder: Path) -> InputError:
 def encode_prompts(
     encoder: VisionLanguageEncoder, prompts: Sequence[Sequence[str]], batch_size: int, progress: bool = False
 ) -> Tensor:
-    """K classes of T prompts each -> [K, D] on the CPU: the direction of the mean of a class's unit embeddings."""
+    """K classes' prompts -> [K, D] on the CPU: the direction of the mean of a class's unit embeddings."""
     texts = [text for class_prompts in prompts for text in class_prompts]
     starts = tqdm(range(0, len(texts), batch_size), desc="Prompts", unit="batch", leave=False, disable=not progress)
     rows = torch.cat([encoder.encode_texts(texts[start : start + batch_size]).float().cpu() for start in starts])
-    return normalize(normalize(rows).unflatten(0, (len(prompts), -1)).mean(1))
+    return normalize(torch.stack([own.mean(0) for own in normalize(rows).split(list(map(len, prompts)))]))
 
 
 def _decode_ahead(

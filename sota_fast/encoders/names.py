@@ -10,9 +10,15 @@ from sota_fast.errors import InputError
 logger = logging.getLogger(__name__)
 
 DEFAULT_TEMPLATE = "a photo of a {}."
+MOST_CLASSES, MOST_NAME_LENGTH = 100_000, 500
 
 # Two letters must come before the capital, so that `SeaLake` splits and `iPod` does not.
 _CAMEL_CASE_JOINT = re.compile(r"(?<=[A-Za-z][a-z])(?=[A-Z])")
+
+
+def check_class_count(count: int) -> None:
+    if count > MOST_CLASSES:
+        raise InputError(f"there are {count:,} classes, and the limit is {MOST_CLASSES:,}. Is this the right list?")
 
 
 def distinct_classes(names: Iterable[str]) -> list[str]:

@@ -1,94 +1,131 @@
-"""Pretrained models from open_clip and transformers, each with its own preprocessing. Neither unpickles code."""
+"""Loading a model with the library that it belongs to, and saying what to do if that fails."""
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import json
+import os
+import pickle
+import runpy
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-import open_clip
 import torch
 import transformers
-from PIL import Image
-from torch import Tensor
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import hf_hub_download
 
-from sota_fast.encoders.catalog import OpenClipModel, TransformersModel
-from sota_fast.encoders.protocols import ImageEncoder
-
-# open_clip logs a failure and then raises it. Without a handler, Python would print that first copy too.
-logging.getLogger("open_clip").addHandler(logging.NullHandler())
-
-
-@dataclass(frozen=True)
-class OpenClipEncoder:
-    """CLIP or SigLIP. SigLIP's logit bias is left out: it is the same for every class, so a softmax cancels it."""
-
-    network: Any
-    transform: Callable[[Image.Image], Tensor]
-    tokenizer: Callable[[list[str]], Tensor]
-
-    @property
-    def logit_scale(self) -> float:
-        return self.network.logit_scale.exp().item()
-
-    def preprocess(self, image: Image.Image) -> Tensor:
-        return self.transform(image)
-
-    def encode_images(self, pixels: Tensor) -> Tensor:
-        return self.network.encode_image(pixels)
-
-    def encode_texts(self, texts: Sequence[str]) -> Tensor:
-        return self.network.encode_text(self.tokenizer(list(texts)).to(self.network.logit_scale.device))
+from sota_fast.encoders import networks
+from sota_fast.encoders.catalog import (
+    SHORT_NAMES,
+    OpenClipModel,
+    OwnModel,
+    Pretrained,
+    Repository,
+    access_advice,
+    local_files,
+)
+from sota_fast.encoders.protocols import ImageEncoder, VisionLanguageEncoder
+from sota_fast.errors import InputError
 
 
-@dataclass(frozen=True)
-class TransformersEncoder:
-    """A vision transformer's pooled output: for DINOv2, the class token of a 224-pixel crop."""
-
-    network: Any
-    processor: Any
-
-    def preprocess(self, image: Image.Image) -> Tensor:
-        return self.processor(image, return_tensors="pt").pixel_values[0]
-
-    def encode_images(self, pixels: Tensor) -> Tensor:
-        return self.network(pixel_values=pixels).pooler_output
-
-
-def load_vlm(model: OpenClipModel, device: torch.device, progress: bool = False) -> OpenClipEncoder:
-    with _loading(model.name, progress):
-        network, transform = open_clip.create_model_from_pretrained(
-            model.architecture, model.weights, weights_only=True
+def load_vlm(model: Pretrained, device: torch.device, progress: bool = False) -> VisionLanguageEncoder:
+    encoder: Any = _load(model, device, progress)
+    if not (hasattr(encoder, "encode_texts") and hasattr(encoder, "logit_scale")):
+        raise InputError(
+            f"{model.name} does not encode texts: it has no encode_texts and logit_scale. Give it to --vfm."
         )
-        options = {"tokenizer_type": model.tokenizer_type} if model.tokenizer_type else {}
-        tokenizer = open_clip.get_tokenizer(model.architecture, **options)
-    return OpenClipEncoder(network.to(device).eval(), transform, tokenizer)
+    return encoder
 
 
-def load_vfm(model: TransformersModel, device: torch.device, progress: bool = False) -> ImageEncoder:
-    with _loading(model.name, progress):
-        processor = transformers.AutoImageProcessor.from_pretrained(model.repository, trust_remote_code=False)
-        network = transformers.AutoModel.from_pretrained(
-            model.repository, use_safetensors=True, trust_remote_code=False
-        )
-    return TransformersEncoder(network.to(device).eval(), processor)
+def load_vfm(model: Pretrained, device: torch.device, progress: bool = False) -> ImageEncoder:
+    return _load(model, device, progress)
+
+
+def _load(model: Pretrained, device: torch.device, progress: bool) -> ImageEncoder:
+    with _quiet(progress), _advising(model):
+        if isinstance(model, OwnModel):
+            return _own_encoder(model, device)
+        encoder = networks.from_architecture(model) if isinstance(model, OpenClipModel) else _from_repository(model)
+    encoder.network.to(device).eval()
+    return encoder
+
+
+def _own_encoder(model: OwnModel, device: torch.device) -> ImageEncoder:
+    if not callable(function := runpy.run_path(str(model.file)).get(model.function)):
+        raise InputError(f"{model.file} has no function {model.function}.")
+    encoder = function(device)
+    if not (hasattr(encoder, "preprocess") and hasattr(encoder, "encode_images")):
+        raise InputError(f"{model.name} must return an object with preprocess and encode_images; see docs/models.md.")
+    return encoder
+
+
+def _from_repository(model: Repository) -> networks.PlainEncoder:
+    """Each library leaves a configuration of its own kind."""
+    location = model.location
+
+    def fetch(name: str) -> Path:
+        return Path(location, name) if os.path.isabs(location) else Path(hf_hub_download(location, name))
+
+    is_open_clip = False
+    if model.name not in SHORT_NAMES:
+        with suppress(hub_errors.HfHubHTTPError, hub_errors.EntryNotFoundError):  # the next request tells the cause
+            is_open_clip = fetch("open_clip_config.json").is_file()
+    if is_open_clip:
+        return networks.from_open_clip(location)
+    if not (config := fetch("config.json")).is_file():
+        raise InputError(f"{location} has no config.json or open_clip_config.json. Give the folder that holds one.")
+    is_timm = "architecture" in json.loads(config.read_bytes())
+    return networks.from_timm(location) if is_timm else networks.from_transformers(location)
 
 
 @contextmanager
-def _loading(name: str, progress: bool) -> Iterator[None]:
-    """Hide the libraries' progress bars unless they are wanted, and turn a failure into advice."""
-    hide_bars = not progress and transformers.logging.is_progress_bar_enabled()
+def _quiet(progress: bool) -> Iterator[None]:
+    """Hide the libraries' progress bars unless they are wanted, and their list of a checkpoint's unused weights."""
+    log = transformers.logging
+    hide_bars, verbosity = not progress and log.is_progress_bar_enabled(), log.get_verbosity()
     if hide_bars:
-        transformers.logging.disable_progress_bar()  # the Hub's download bars too
+        log.disable_progress_bar()  # the Hub's download bars too
+    log.set_verbosity_error()
     try:
         yield
-    except Exception as error:  # the libraries wrap network, disk and file errors in types of their own
-        cause = str(error).strip().partition("\n")[0]
-        raise OSError(
-            f"cannot load the model {name}. Its first use downloads it from huggingface.co: check the connection and "
-            "the free disk space, or copy a Hugging Face cache that holds it and point HF_HOME at the copy. "
-            f"The cause: {cause}"
-        ) from error
     finally:
+        log.set_verbosity(verbosity)
         if hide_bars:
-            transformers.logging.enable_progress_bar()
+            log.enable_progress_bar()
+
+
+@contextmanager
+def _advising(model: Pretrained) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # the libraries wrap network, disk and file errors in types of their own
+        cause = " ".join(str(error).split())[:300]
+        raise OSError(f"cannot load the model {model.name}. {_advice(model, error)} The cause: {cause}") from error
+
+
+def _advice(model: Pretrained, error: BaseException) -> str:
+    chain = [error]
+    while inner := chain[-1].__cause__ or chain[-1].__context__:
+        chain.append(inner)
+
+    def caused_by(kind: type) -> bool:
+        return any(isinstance(link, kind) for link in chain)
+
+    if isinstance(model, OwnModel):
+        return f"Its code raised {type(error).__name__}."
+    if caused_by(pickle.UnpicklingError):
+        return "Its weights are damaged, or hold more than tensors, which could run code. Save the tensors alone."
+    if local_files(model):
+        return "Check that its files are whole, and that they belong to this architecture."
+    if (entry := SHORT_NAMES.get(model.name)) and entry.advice:
+        return entry.advice
+    if isinstance(model, Repository) and caused_by(hub_errors.GatedRepoError):
+        return access_advice(model.location)
+    if caused_by(hub_errors.RepositoryNotFoundError):
+        return "It is neither a folder nor on huggingface.co. Check the name; if it is private, run `hf auth login`."
+    return (
+        "Its first use downloads it from huggingface.co: check the name, the connection and the free disk space, "
+        "or copy a Hugging Face cache that holds it and point HF_HOME at the copy."
+    )

@@ -11,10 +11,10 @@ import torch
 from sota_fast.encoders.datasets import subfolder_labels
 from sota_fast.encoders.embedding import embed_folder
 from sota_fast.encoders.encoding import encode_prompts
-from sota_fast.encoders.names import write_prompts
 from sota_fast.encoders.precision import MixedPrecision
 from sota_fast.encoders.store import Index, Shelf, StoredModel
 from sota_fast.errors import InputError
+from sota_fast.labelling.classes import ClassList
 from sota_fast.labelling.feature_files import read_tensors
 from sota_fast.labelling.job import Wording
 from sota_fast.labelling.models import Source, source_of
@@ -26,7 +26,10 @@ from sota_fast.team import Team
 
 
 class Encoders:
-    def __init__(self, device: torch.device, batch_size: int, team: Team, progress: bool) -> None:
+    def __init__(
+        self, named: Sequence[StoredModel], device: torch.device, batch_size: int, team: Team, progress: bool
+    ) -> None:
+        self.named = named
         self.device, self.batch_size, self.team, self.progress = device, batch_size, team, progress
         self.loaded: dict[StoredModel, Any] = {}
 
@@ -36,7 +39,7 @@ class Encoders:
 
     def load(self, model: StoredModel) -> Any:
         if model not in self.loaded:
-            self.loaded[model] = _load(source_of(model), model.is_vlm, self.device, self.progress)
+            self.loaded[model] = _load(source_of(model, self.named), model.is_vlm, self.device, self.progress)
         return self.loaded[model]
 
     def embed(
@@ -51,13 +54,10 @@ class Encoders:
         for m, model in enumerate(models):
             if model.is_vlm:
                 # Tuned prompts stand in for the words of their own template, so they keep it.
-                source, encoder = source_of(model), self.load(model)
-                prompts = write_prompts(
-                    wording.classes, [source.template] if isinstance(source, SavedPrompts) else wording.templates
-                )
-                found.append(
-                    Texts(m, encode_prompts(encoder, prompts, self.batch_size, self.progress), encoder.logit_scale)
-                )
+                source, encoder = source_of(model, self.named), self.load(model)
+                own = replace(wording, templates=[source.template]) if isinstance(source, SavedPrompts) else wording
+                features = encode_prompts(encoder, own.prompts(), self.batch_size, self.progress)
+                found.append(Texts(m, features, float(encoder.logit_scale)))
         return found
 
     def free(self) -> None:
@@ -77,16 +77,17 @@ def open_store(store: Path, index: Index, models: Sequence[StoredModel]) -> Prob
         shelf = Shelf(store, model)
         places = torch.from_numpy(shelf.places(index.keys))
         features.append(ShardedMatrix([read_tensors(path)[0]["features"] for path in shelf.files], places))
-    return Problem([m.name for m in models], features, paths=index.paths, keys=[m.key for m in models])
+    names, keys = [model.name for model in models], [model.key for model in models]
+    return Problem(names, features, folder=Path(index.folder), paths=index.paths, keys=keys)
 
 
-def with_classes(problem: Problem, classes: list[str], texts: list[Texts]) -> Problem:
+def with_classes(problem: Problem, classes: ClassList, texts: list[Texts]) -> Problem:
     """Where the images lie in subfolders that are named after the classes, those are the truth."""
     if problem.paths is None:
-        truth = problem.truth if problem.classes in (None, classes) else None
+        truth = problem.truth if problem.classes in (None, classes.names) else None
     else:
-        truth = None if (labels := subfolder_labels(problem.paths, classes)) is None else torch.tensor(labels)
-    return replace(problem, classes=classes, texts=texts, truth=truth)
+        truth = None if (labels := subfolder_labels(problem.paths, classes.names)) is None else torch.tensor(labels)
+    return replace(problem, classes=classes.names, proportions=classes.proportions, texts=texts, truth=truth)
 
 
 def _load(source: Source, is_vlm: bool, device: torch.device, progress: bool) -> Any:

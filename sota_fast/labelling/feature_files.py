@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sota_fast.errors import InputError
-from sota_fast.labelling.problem import CLIP_SCALE, Problem
+from sota_fast.labelling.problem import CLIP_SCALE, Problem, numbered
 from sota_fast.solver.model import Texts
 from sota_fast.tensors import as_real_tensor
 
@@ -24,7 +24,7 @@ def read_feature_files(features: Sequence[Path], texts: Sequence[Path], logits: 
     if len(features) == 1 and any(name.startswith("features.") for name in content):
         problem = _named(features[0], content, metadata)
     else:
-        problem = Problem([str(n) for n in range(len(features))], list(map(read_matrix, features)))
+        problem = Problem(numbered(len(features)), list(map(read_matrix, features)))
     if texts:
         if len(texts) > len(problem.features):
             raise InputError(f"there are {len(texts)} --text files for {len(problem.features)} models' features.")

@@ -6,27 +6,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sota_fast.encoders.datasets import subfolder_classes
-from sota_fast.encoders.names import DEFAULT_TEMPLATE, write_prompts
-from sota_fast.labelling.classes import read_classes
+from sota_fast.encoders.names import spoken, write_prompts
+from sota_fast.labelling.classes import ClassList
 
 
 @dataclass(frozen=True)
 class Wording:
-    classes: list[str]  # as the user spelled them
-    templates: list[str]
+    classes: ClassList
+    templates: Sequence[str]
 
-    @classmethod
-    def of(cls, classes: str | None, templates: Sequence[str], folder: Path, paths: Sequence[str]) -> "Wording":
-        """`classes` is a list with commas or a file; without it, the subfolders in `paths` are the classes."""
-        cure = "Name the classes with --classes, such as --classes cat,dog."
-        names = subfolder_classes(folder, paths, cure) if classes is None else read_classes(classes)
-        return cls.of_names(names, templates)
+    def __post_init__(self) -> None:
+        write_prompts(["class"], self.templates)  # fails now if a template has no place for the name
 
-    @classmethod
-    def of_names(cls, names: list[str], templates: Sequence[str]) -> "Wording":
-        write_prompts(names[:1], templates)  # fails now if a template has no place for the name
-        return cls(names, list(templates or [DEFAULT_TEMPLATE]))
+    def prompts(self) -> list[list[str]]:
+        """For each class its own prompts, or else every template."""
+        names, own = self.classes.names, self.classes.prompts
+        return [
+            [prompt.replace("{}", spoken(name)) for prompt in own.get(spoken(name), ())] or usual
+            for name, usual in zip(names, write_prompts(names, self.templates), strict=True)
+        ]
 
 
 def default_store(folder: Path) -> Path:

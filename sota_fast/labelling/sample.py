@@ -19,12 +19,13 @@ _SIDE = 224
 def sample_folder() -> Iterator[Path]:
     """A temporary folder with one subfolder for each shape. The drawings are the same every time."""
     chance = random.Random(0)
-    with tempfile.TemporaryDirectory(prefix="sota-fast-sample-") as root:
+    with tempfile.TemporaryDirectory(prefix="sota-fast-") as scratch:
+        root = Path(scratch, "drawings")
         for shape, outline in _OUTLINES.items():
-            Path(root, shape).mkdir()
+            Path(root, shape).mkdir(parents=True)
             for number in range(_DRAWINGS_PER_SHAPE):
                 _draw(outline, chance).save(Path(root, shape, f"{number:02}.png"))
-        yield Path(root)
+        yield root
 
 
 def _draw(outline: list[float], chance: random.Random) -> Image.Image:

@@ -3,7 +3,7 @@
 import csv
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,12 @@ def _is_in_store(output: Path, source: Path | str) -> bool:
     return output.suffix == ".safetensors" and output.resolve().is_relative_to(Path(source).resolve())
 
 
-def write_labels(output: Path, paths: Iterable[str], classes: Sequence[str], ranked: Any, confidence: Any) -> None:
+def write_labels(
+    output: Path, paths: Iterable[str], classes: Sequence[str], ranked: Any, confidence: Any, known: Container[str] = ()
+) -> None:
     """UTF-8 rows of path, label, confidence and runners-up, from arrays [N, top] of class numbers and [N].
 
+    The column `suggested` repeats each label but the `known` ones, so that a correction can be told from the rest.
     An earlier file stays whole until the new one is complete.
     """
     names = [_as_text(name, prefix="'") for name in classes]
@@ -45,10 +48,14 @@ def write_labels(output: Path, paths: Iterable[str], classes: Sequence[str], ran
         draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         table = csv.writer(file)
-        table.writerow(["path", "label", "confidence", *(f"label_{n + 1}" for n in range(1, ranked.shape[1]))])
+        table.writerow(
+            ["path", "label", "confidence", "suggested", *(f"label_{n + 1}" for n in range(1, ranked.shape[1]))]
+        )
         for path, numbers, chance in zip(paths, ranked, confidence, strict=True):
             label, *others = (names[number] for number in numbers.tolist())
-            table.writerow([_as_text(path, prefix="./"), label, f"{chance:.4f}", *others])
+            table.writerow(
+                [_as_text(path, prefix="./"), label, f"{chance:.4f}", "" if path in known else label, *others]
+            )
 
 
 def _as_text(cell: str, prefix: str) -> str:

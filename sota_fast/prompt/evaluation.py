@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from sota_fast.encoders.datasets import LabelledImages
-from sota_fast.encoders.encoding import encode_images, encode_prompts
+from sota_fast.encoders.encoding import encode_batches, encode_prompts, none_readable
 from sota_fast.encoders.names import write_prompts
 from sota_fast.encoders.precision import MixedPrecision
 from sota_fast.prompt.model import PromptedCLIP
@@ -47,9 +47,12 @@ class Evaluator:
     def accuracy(self, images: LabelledImages) -> float:
         known = self.features.setdefault(images.folder, {})
         if new := [path for path in images.paths if path not in known]:
-            encoded = encode_images(images.folder, new, [self.encoder], self.precision, IMAGE_BATCH, self.progress)
-            known |= dict.fromkeys(new) | dict(zip(encoded.paths, encoded.features[0], strict=True))
+            for batch in encode_batches(images.folder, new, [self.encoder], self.precision, IMAGE_BATCH, self.progress):
+                known |= dict(zip(batch.paths, batch.features[0], strict=True))
+            known |= {path: None for path in new if path not in known}
         pairs = [(x, k) for path, k in zip(images.paths, images.labels, strict=True) if (x := known[path]) is not None]
+        if not pairs:
+            raise none_readable(images.folder)
         text = encode_prompts(self.encoder, write_prompts(images.classes, [self.encoder.model.template]), TEXT_BATCH)
         right = 0
         for some in slices(0, len(pairs), SCORED_ROWS):

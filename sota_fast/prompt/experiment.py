@@ -12,7 +12,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from sota_fast.encoders.catalog import find_vlm
+from sota_fast.encoders.catalog import find_model
 from sota_fast.encoders.datasets import DataSet, LabelledImages, read_data_set
 from sota_fast.encoders.images import read_image
 from sota_fast.errors import InputError
@@ -76,7 +76,7 @@ def plan_experiment(
     if not seeds or not all(isinstance(seed, Integral) and 0 <= int(seed) < 2**32 for seed in seeds):
         raise InputError(f"seeds must be whole numbers from 0 to 2^32 - 1, not {seeds!r}")
     seeds = sorted(set(map(int, seeds)))
-    model, data_set = find_vlm(vlm).name, read_data_set(data, images)
+    model, data_set = find_model(vlm).name, read_data_set(data, images)
     count = len(data_set.train.classes)
     groups = {"accuracy": range(count)}
     if recipe.setting == "base-to-novel":

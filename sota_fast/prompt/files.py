@@ -1,14 +1,16 @@
 """The file of tuned prompts: versioned safetensors that name their model."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+import safetensors
 from numpy.typing import NDArray
 
-from sota_fast.encoders.catalog import VLMS, OpenClipModel
+from sota_fast.encoders.catalog import OwnModel, Pretrained, find_model
 from sota_fast.errors import InputError
 from sota_fast.files import Format
 
@@ -26,8 +28,12 @@ class SavedPrompts:
 
     @staticmethod
     def is_meant_by(name: str | os.PathLike[str]) -> bool:
-        """Whether a name given for a model stands for a file."""
-        return name not in VLMS and (os.path.isfile(name) or str(name).endswith(".safetensors"))
+        """Whether a name given for a model stands for a file of prompts. Bare weights come with an architecture."""
+        if not os.path.isfile(name):
+            return str(name).endswith(".safetensors") and ":" not in str(name)
+        with suppress(safetensors.SafetensorError), safetensors.safe_open(name, "numpy") as file:
+            return str((file.metadata() or {}).get("format")).startswith("sota-fast")
+        return str(name).endswith(".safetensors")
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -47,10 +53,11 @@ class SavedPrompts:
     def name(self) -> str:
         return str(self.path)
 
-    def base_model(self) -> OpenClipModel:
-        if self.model not in VLMS:
-            raise InputError(
-                f"{self.path} was tuned for {self.model}, which cannot be loaded by name. "
-                "Build a PromptedCLIP on that model, and call its load method."
-            )
-        return VLMS[self.model]
+    def base_model(self) -> Pretrained:
+        with suppress(InputError):
+            if not isinstance(model := find_model(self.model), OwnModel):  # a name in a file never runs code
+                return model
+        raise InputError(
+            f"{self.path} was tuned for {self.model}, which cannot be loaded by name. "
+            "Build a PromptedCLIP on that model, and call its load method."
+        )

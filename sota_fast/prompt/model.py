@@ -11,8 +11,9 @@ from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from sota_fast.encoders.catalog import find_vlm
+from sota_fast.encoders.catalog import find_model
 from sota_fast.encoders.names import DEFAULT_TEMPLATE, write_prompts
+from sota_fast.encoders.networks import OpenClipEncoder
 from sota_fast.encoders.pretrained import load_vlm
 from sota_fast.errors import InputError
 from sota_fast.prompt.files import SavedPrompts
@@ -101,8 +102,12 @@ class PromptedCLIP(nn.Module):
     ) -> Self:
         """From a model's name, with the constructor's `options`, or from a file that `save` wrote."""
         saved = SavedPrompts.read(Path(source)) if SavedPrompts.is_meant_by(source) else None
-        base = saved.base_model() if saved else find_vlm(str(source))
+        base = saved.base_model() if saved else find_model(str(source))
         encoder = load_vlm(base, torch.device(device), progress)
+        if type(encoder) is not OpenClipEncoder:
+            raise InputError(
+                f"{base.name} cannot be prompted: it is not an open_clip model. Use one, such as clip-vit-b16."
+            )
         model = cls(encoder.network, encoder.tokenizer, **options, name=base.name)
         model.transform = encoder.transform
         return model.load(source) if saved else model

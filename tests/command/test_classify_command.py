@@ -80,6 +80,8 @@ def test_one_image(classify, make_images, classes):
         ("", "clip-vit-b16 dinov2-small"),
         ("--vfm dinov2-base", "clip-vit-b16 dinov2-base"),
         ("--vlm clip-rn50", "clip-rn50"),
+        ("--domain pathology", "plip dinov2-small"),
+        ("--domain remote-sensing --vfm timm/resnet18.a1_in1k", "georsclip timm/resnet18.a1_in1k"),
         (
             "--vfm dinov2-large --vlm clip-rn50 --vlm clip-vit-b32 --vlm clip-rn50",
             "clip-rn50 clip-vit-b32 dinov2-large",
@@ -102,7 +104,15 @@ def test_which_models_run(classify, colour_folder, loaded_models, options, model
         ("images --classes ,", "no class names"),
         ("images --template photo", "'photo' has no {}"),
         ("images --vlm clip", "unknown model 'clip'. --vlm takes clip-vit-b16, clip-vit-b32"),
-        ("images --vlm dinov2-small", "--vfm takes dinov2-small"),
+        ("images --vlm dinov2-small", "dinov2-small goes with --vfm"),
+        ("images --vlm conch", "ask for access at https://huggingface.co/MahmoodLab/conch"),
+        ("images --vlm skyclip50", "then give ViT-B-32:FILE"),
+        ("images --vlm classes.txt", "an architecture: ViT-B-32:classes.txt"),
+        ("images --vlm ViT-B-32:gone.pt", "there is no file gone.pt"),
+        ("images --vfm gone.py:load", "there is no file gone.py"),
+        ("images --report labels.csv", "--report and --output are both"),
+        ("images --report images/red/0.png", "one of the inputs"),
+        ("images --labels gone.csv", "cannot read gone.csv"),
         ("images --batch-size 0", "--batch-size must be at least 1"),
         ("images --device gpu", "--device"),
         ("images --device cuda:99", "--device"),
@@ -133,7 +143,11 @@ def test_a_back_end_that_cannot_run_is_refused_before_any_model_loads(
 
 @pytest.mark.parametrize(
     ("failure", "code", "message"),
-    [(KeyboardInterrupt, 130, "interrupted"), (MemoryError, 1, "out of memory")],
+    [
+        (KeyboardInterrupt, 130, "interrupted"),
+        (MemoryError, 1, "out of memory"),
+        (KeyError("x"), 1, "KeyError: 'x'. Set SOTA_FAST_DEBUG=1 to see where."),
+    ],
 )
 def test_a_run_cut_short_keeps_the_earlier_output(classify, colour_folder, encoder, failure, code, message):
     def fail(pixels):
@@ -143,6 +157,39 @@ def test_a_run_cut_short_keeps_the_earlier_output(classify, colour_folder, encod
     encoder.encode_images = fail
     run = classify(colour_folder, "--quiet", "--no-store")
     assert (run.code, run.err, run.rows) == (code, f"sota-fast: error: {message}\n", earlier)
+
+
+def test_a_domain_brings_its_prompts_unless_a_template_is_given(classify, colour_folder, encoder):
+    classify(colour_folder, "--domain", "remote-sensing", "--vlm", "clip-rn50")
+    assert len(encoder.texts) == 12
+    assert "an aerial photograph of red." in encoder.texts
+    classify(colour_folder, "--domain", "remote-sensing", "--template", "just {}")
+    assert encoder.texts[12:] == ["just blue", "just green", "just red"]
+
+
+def test_a_class_with_prompts_of_its_own_takes_no_template(classify, make_images, encoder, tmp_path):
+    (tmp_path / "c.csv").write_text("class,prompt\nSky,deep blue {}\nred,\nSky,a blue day\n")
+    run = classify(make_images({"a.png": "blue", "b.png": "red"}), "--classes", "c.csv")
+    assert encoder.texts == ["deep blue sky", "a blue day", "a photo of a red."]
+    assert labels(run) == {"a.png": "Sky", "b.png": "red"}
+
+
+@pytest.mark.parametrize(("shares", "reds"), [(("90%", "10%"), 9), (("0,5", "0,5"), 5)])
+def test_proportions_are_met(classify, make_images, tmp_path, shares, reds):
+    (tmp_path / "c.csv").write_text("class;proportion\nred;{}\nblue;{}\n".format(*shares))
+    folder = make_images({f"{n}.png": f"rgb(200, 0, {20 * n})" for n in range(10)})
+    assert list(labels(classify(folder, "--classes", "c.csv")).values()) == ["red"] * reds + ["blue"] * (10 - reds)
+
+
+def test_a_name_cannot_steer_the_terminal(classify, colour_folder):
+    (colour_folder / "red" / "\x1b[2J.png").touch()
+    assert "skipped red/\\x1b[2J.png" in classify(colour_folder, "--quiet").err
+
+
+def test_the_list_of_models(command):
+    run = command("models")
+    for part in "| georsclip ", "dinov3-large: It is gated", "ARCHITECTURE:FILE", "| pathology ":
+        assert part in run.out
 
 
 def test_version(capsys):

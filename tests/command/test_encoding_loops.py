@@ -3,11 +3,17 @@ import torch
 from torch.nn.functional import normalize
 
 from sota_fast.encoders import encoding
-from sota_fast.encoders.encoding import encode_images, encode_prompts
+from sota_fast.encoders.encoding import EncodedImages, encode_batches, encode_prompts
 from sota_fast.encoders.folder import find_images
 from sota_fast.encoders.precision import MixedPrecision, fastest_dtype
 
 CPU = MixedPrecision("cpu", torch.float32)
+
+
+def encode_images(*arguments, **options):
+    batches = list(encode_batches(*arguments, **options))
+    features = [torch.cat(parts) for parts in zip(*(batch.features for batch in batches), strict=True)]
+    return EncodedImages([path for batch in batches for path in batch.paths], features)
 
 
 @pytest.fixture
@@ -54,7 +60,7 @@ def test_rows_stay_with_their_files_around_unreadable_ones(make_images, encoder,
 
 
 def test_templates_count_equally_whatever_their_embeddings_length(encoder):
-    text = encode_prompts(encoder, [["red red red", "green"], ["blue", "blue"]], batch_size=3)
+    text = encode_prompts(encoder, [["red red red", "green"], ["blue"]], batch_size=3)
     torch.testing.assert_close(text, normalize(torch.tensor([[1.0, 1, 0], [0, 0, 1]])), atol=0.01, rtol=0)
 
 

@@ -60,6 +60,7 @@ def test_a_saved_model_predicts_from_the_command_and_from_python(command, expect
         (str(int(k)), f"{p:.4f}") for k, p in zip(labels, chances, strict=True)
     ]
     assert "needs 2 models' features, not 1" in command("predict model clip.npy").err
+    assert "needs 2 models' features, not 3" in command("predict model clip.npy dino.pt dino.pt").err
     assert "same models in the same order" in command("predict model clip.npy clip.npy").err
     assert "unknown models" in command("predict model .").err
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tifffile
 from PIL import ExifTags, Image
 
 from sota_fast.encoders.images import read_image
@@ -69,6 +70,41 @@ def test_every_mode_gives_its_visible_colour_on_white(round_trip, mode, stored, 
     image = round_trip(Image.new(mode, (8, 8), stored), name, **options)
     assert image.mode == "RGB"
     assert image.getpixel((4, 4)) == pytest.approx(visible, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((9, 9, 4), "uint8", {"photometric": "rgb", "extrasamples": ["unassalpha"]}),  # as GDAL writes infrared
+        ((9, 9, 4), "uint8", {"photometric": "rgb", "extrasamples": ["unspecified"]}),
+        ((9, 9, 4), "uint16", {"photometric": "rgb", "extrasamples": ["unassalpha"]}),
+        ((9, 9, 13), "uint16", {"photometric": "minisblack", "planarconfig": "contig"}),
+        ((5, 9, 9), "uint8", {"photometric": "minisblack", "planarconfig": "separate"}),
+        ((9, 9, 3), "float32", {"photometric": "rgb"}),
+    ],
+)
+def test_a_multi_band_image_gets_advice(tmp_path, shape, dtype, options):
+    values = np.random.default_rng(0).integers(0, 256 if dtype == "uint8" else 60000, shape)
+    tifffile.imwrite(tmp_path / "scene.tif", values.astype(dtype), **options)
+    with pytest.raises(InputError, match="gdal_translate"):
+        read_image(tmp_path / "scene.tif")
+
+
+def test_a_tiff_with_a_mask_is_read(round_trip):
+    image = Image.new("RGBA", (8, 8), "red")
+    image.paste((0, 0, 0, 0), (0, 0, 4, 8))
+    assert [round_trip(image, "tile.tif").getpixel((x, 0)) for x in (0, 7)] == [WHITE, (255, 0, 0)]
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (4, 4, 3)])
+def test_sensor_values_that_would_look_black_are_refused(tmp_path, shape):
+    tifffile.imwrite(tmp_path / "dark.tif", np.full(shape, 4095, "uint16"), photometric="rgb" if shape[2:] else None)
+    with pytest.raises(InputError, match="stretch it"):
+        read_image(tmp_path / "dark.tif")
+
+
+def test_a_black_image_of_8_bits_is_read(round_trip):
+    assert round_trip(Image.new("RGB", (8, 8)), "night.tif").getpixel((0, 0)) == (0, 0, 0)
 
 
 def test_the_content_decides_the_format(round_trip):

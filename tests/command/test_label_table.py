@@ -10,8 +10,9 @@ def written_row(tmp_path, path, label):
     write_labels(tmp_path / "labels.csv", [path], [label], np.array([[0]]), [0.98765])
     with (tmp_path / "labels.csv").open(encoding="utf-8", newline="") as file:
         header, row = csv.reader(file)
-    assert header == ["path", "label", "confidence"]
-    return row
+    assert header == ["path", "label", "confidence", "suggested"]
+    assert row[3] == row[1]
+    return row[:3]
 
 
 @pytest.mark.parametrize("name", ['a, "b"', "two\nlines", "two\rlines", "été 猫", "a=b"])

@@ -2,10 +2,12 @@ import open_clip
 import pytest
 import transformers
 
-from sota_fast.encoders.catalog import VLMS
+from sota_fast.encoders.catalog import SHORT_NAMES, OpenClipModel
+
+TAGGED = {name: m for name, (_, _, m, _) in SHORT_NAMES.items() if isinstance(m, OpenClipModel) and not m.repository}
 
 
-@pytest.mark.parametrize("model", VLMS.values(), ids=VLMS)
+@pytest.mark.parametrize("model", TAGGED.values(), ids=TAGGED)
 def test_each_architecture_has_the_activation_that_its_weights_were_trained_with(model):
     weights = open_clip.get_pretrained_cfg(model.architecture, model.weights)
     assert weights["hf_hub"]
@@ -25,7 +27,6 @@ def test_a_failed_download_says_what_to_do(classify, colour_folder, monkeypatch)
 
 
 def test_real_models_label_the_sample(classify, monkeypatch):
-    """The only test that downloads weights."""
     monkeypatch.setattr("sota_fast.labelling.sample._DRAWINGS_PER_SHAPE", 4)
     run = classify("--vlm", "clip-vit-b32", "--vfm", "dinov2-small")
     assert run.code == 0, run.err

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from sota_fast.cli import main
-from sota_fast.encoders.pretrained import OpenClipEncoder
+from sota_fast.encoders.networks import OpenClipEncoder
 
 SIDE = 16
 HUES = {"blue": 240, "green": 120, "orange_red": 10, "violet": 290, "yellow": 60}
