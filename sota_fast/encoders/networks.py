@@ -49,7 +49,18 @@ class OpenClipEncoder(PlainEncoder):
         return self.network.encode_image(pixels)
 
     def encode_texts(self, texts: Sequence[str]) -> Tensor:
-        return self.network.encode_text(self.tokenizer(list(texts)).to(self.network.logit_scale.device))
+        clip = self.network
+        tokens = self.tokenizer(list(texts)).to(clip.logit_scale.device)
+        if not has_causal_text(clip) or clip.output_dict:
+            return clip.encode_text(tokens)
+        end = int(tokens.argmax(1).max()) + 1  # the padding after it cannot reach any feature
+        shortened = {"positional_embedding": clip.positional_embedding[:end], "attn_mask": clip.attn_mask[:end, :end]}
+        return torch.func.functional_call(clip, shortened, (None, tokens[:, :end]))[1]
+
+
+def has_causal_text(clip: Any) -> bool:
+    """Whether a text's feature is that of its end token, which sees only what comes before."""
+    return isinstance(clip, open_clip.CLIP) and clip.attn_mask is not None and clip.text_pool_type == "argmax"
 
 
 class TransformersClip(OpenClipEncoder):

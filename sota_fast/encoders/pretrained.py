@@ -101,7 +101,10 @@ def _advising(model: Pretrained) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # the libraries wrap network, disk and file errors in types of their own
-        cause = " ".join(str(error).split())[:300]
+        root: BaseException = error
+        while root.__cause__:  # the Hub's client words a refusal as a lost connection
+            root = root.__cause__
+        cause = " ".join(str(root).split())[:300]
         raise OSError(f"cannot load the model {model.name}. {_advice(model, error)} The cause: {cause}") from error
 
 

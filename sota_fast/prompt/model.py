@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import open_clip
 import torch
 from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from torch.nn.functional import normalize
 
 from sota_fast.encoders.catalog import find_model
 from sota_fast.encoders.names import DEFAULT_TEMPLATE, write_prompts
-from sota_fast.encoders.networks import OpenClipEncoder
+from sota_fast.encoders.networks import OpenClipEncoder, has_causal_text
 from sota_fast.encoders.pretrained import load_vlm
 from sota_fast.errors import InputError
 from sota_fast.prompt.files import SavedPrompts
@@ -225,7 +224,7 @@ def _obstacle(clip: Any) -> str | None:
         return f"its image tower is a {type(visual).__name__}, not open_clip's own vision transformer"
     if visual.attn_pool is not None or visual.pool_type != "tok":
         return "its image feature is not the class token's"
-    if not isinstance(clip, open_clip.CLIP) or clip.attn_mask is None or clip.text_pool_type != "argmax":
+    if not has_causal_text(clip):
         return "its text tower is not CLIP's causal transformer"
     blocks = *visual.transformer.resblocks, *clip.transformer.resblocks
     if any(type(block) is not ResidualAttentionBlock for block in blocks):

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from sota_fast.encoders.networks import OpenClipEncoder
+from sota_fast.labelling.classes import read_classes
 from tests.prompt.conftest import SIDE, tiny_clip, tokenizer
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -37,18 +38,21 @@ def test_a_pages_commands_run_in_order(page, command, make_images, tmp_path, mon
     for loader in "encoders.pretrained.load_vlm", "encoders.pretrained.load_vfm", "prompt.model.load_vlm":
         monkeypatch.setattr(f"sota_fast.{loader}", lambda *_: encoder)
     hues = {"forest": 120, "river": 200, "SeaLake": 240, "sand": 50}
-    folder = make_images({f"{name}/{n}.png": f"hsl({h + n}, 80%, 50%)" for name, h in hues.items() for n in range(18)})
+    folder = make_images({f"{name}/{n}.png": f"hsl({h + n},80%,50%)" for name, h in hues.items() for n in range(18)})
     for name in "photos", "new-photos", "tiles", "scenes", "sketches", "unlabelled", "eurosat", "whu_rs19":
         shutil.copytree(folder, tmp_path / name)
-    (tmp_path / "classes.txt").write_text(
-        blocks(DOCS / "files.md", "csv")[0]
-        .replace("dense", "a photo of a dense")
-        .replace("a satellite photo of", "a photo of a")
-    )
+    (tmp_path / "classes.txt").write_text(blocks(DOCS / "files.md", "text")[0] + "river\n")
     (tmp_path / "corrected.csv").write_text("path,label\nsand/0.png,river\n")
     for line in commands(page):
         run = command("", *line, *(["--epochs", "1"] if line[0] == "tune" else []))
         assert run.code == 0, (line, run.err)
+
+
+def test_the_table_of_classes(tmp_path):
+    (tmp_path / "classes.csv").write_text(blocks(DOCS / "files.md", "csv")[0])
+    classes = read_classes(str(tmp_path / "classes.csv"))
+    assert (classes.names, classes.proportions) == (["forest", "river", "SeaLake"], [50, 30, 20])
+    assert list(classes.prompts) == ["forest", "sea lake"]
 
 
 class Network(torch.nn.Module):

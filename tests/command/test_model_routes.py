@@ -11,10 +11,12 @@ import torch
 import transformers
 from huggingface_hub import errors, hf_hub_download
 from PIL import Image
+from torch.nn.functional import normalize
 
 from sota_fast.encoders import networks, pretrained
 from sota_fast.encoders.catalog import find_model
 from sota_fast.errors import InputError
+from tests.prompt.conftest import tiny_clip, tokenizer
 
 CPU = torch.device("cpu")
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (10, 30, 3), np.uint8)).resize((300, 100))
@@ -87,6 +89,15 @@ def checkpoint(tmp_path, monkeypatch):
         return tmp_path / "run.pt", clip.encode_image(open_clip.image_transform(16, is_train=False)(IMAGE)[None])
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("text", [{}, {"no_causal_mask": True}, {"pool_type": "last"}])
+def test_texts_without_their_padding_give_open_clips_features(text):
+    clip, texts = tiny_clip(text=text), ["a", "a photo of a sea lake.", "what! a cat!"]
+    for some in texts, [*texts, "long " * 100]:
+        found = networks.OpenClipEncoder(clip, None, tokenizer()).encode_texts(some)
+        torch.testing.assert_close(normalize(found), clip.encode_text(tokenizer()(some), normalize=True))
+
+
 def test_a_bare_checkpoint_on_disk_or_on_the_hub(checkpoint, monkeypatch):
     path, expected = checkpoint
     assert torch.equal(embed(f"ViT-B-32:{path}", "--vlm")[0], expected)
@@ -137,12 +148,12 @@ def test_a_wrong_architecture_or_tag(name, message):
 @torch.no_grad()
 def test_a_transformers_clip_gives_its_own_logits(tmp_path):
     words = ["a</w>", "b</w>", "<|startoftext|>", "<|endoftext|>"]
-    tokenizer = transformers.CLIPTokenizer({word: n for n, word in enumerate(words)}, [])
+    vocabulary = transformers.CLIPTokenizer({word: n for n, word in enumerate(words)}, [])
     text = TINY | {"vocab_size": 4, "bos_token_id": 2, "eos_token_id": 3, "pad_token_id": 3}
     clip = transformers.CLIPModel(
         transformers.CLIPConfig(text_config=text, vision_config=TINY, projection_dim=8)
     ).half()
-    processor = transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer)
+    processor = transformers.CLIPProcessor(transformers.CLIPImageProcessor(), vocabulary)
     for part in clip, processor:
         part.save_pretrained(tmp_path)
     image, texts, scale = embed(tmp_path, "--vlm")
