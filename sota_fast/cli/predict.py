@@ -42,6 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         for named in steps.named_models:
             if not model.origin or named.name not in model.origin.models:
                 raise InputError(f"{arguments.model} was not fitted with {named.name}. It brings its own models.")
+        steps.check_table({}, [])
         steps.check_solver()
         if not source.is_dir():
             if arguments.text and model.origin:

@@ -113,8 +113,9 @@ def _wording(steps: Steps, classes: ClassList) -> Wording:
 
 
 def _known(steps: Steps, paths: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
-    if not (file := getattr(steps.arguments, "labels", None)):
-        return {}
-    known = read_known_labels(file, paths, classes)
-    steps.show("Known", f"{len(known)} labels from {file}")
+    known: dict[str, int] = {}
+    if file := getattr(steps.arguments, "labels", None):
+        known = read_known_labels(file, paths, classes)
+        steps.show("Known", f"{len(known)} labels from {file}")
+    steps.check_table(known, classes)
     return known

@@ -4,7 +4,7 @@ import argparse
 import os
 import tempfile
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import combinations
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from sota_fast.cli.messages import summariser
 from sota_fast.errors import InputError
-from sota_fast.labelling.corrections import refuse_to_lose_corrections
+from sota_fast.labelling.corrections import refuse_to_lose_labels
 from sota_fast.labelling.table import check_output, write_labels
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class Steps(ExitStack):
         super().__init__()
         self.arguments, self.leads = arguments, rank_count() == 1 or os.environ["RANK"] == "0"
         self.progress = self.leads and not arguments.quiet
+        self._table_checked: float | None = None  # the output's change time, when it was last read
         self.show = summariser(not self.progress)
         for name in "batch_size", "top":
             if (value := getattr(arguments, name, 1)) < 1:
@@ -89,8 +90,6 @@ class Steps(ExitStack):
         for (first, ours), (second, theirs) in combinations(outputs.items(), 2):
             if ours.resolve() == theirs.resolve():
                 raise InputError(f"{second} and {first} are both {ours}. Choose two names.")
-        if self.leads and "--output" in outputs:
-            refuse_to_lose_corrections(outputs["--output"])
         return outputs
 
     def check_outputs(self, inputs: Iterable[Path | str] = ()) -> None:
@@ -102,6 +101,13 @@ class Steps(ExitStack):
             inputs = [*inputs, *named, *(file for model in self.named_models for file in files_of(model))]
             for option, path in self.outputs.items():
                 check_output(path, inputs, option)
+
+    def check_table(self, known: Mapping[str, int], classes: Sequence[str]) -> None:
+        """At the start, and again before writing if the user has been at work on it meanwhile."""
+        output = self.arguments.output
+        if self.leads and output and output.is_file() and (changed := output.stat().st_ctime) != self._table_checked:
+            refuse_to_lose_labels(output, known, classes)
+            self._table_checked = changed
 
     def check_solver(self) -> None:
         """A back end that cannot run here should say so now, not after the encoding."""
@@ -162,6 +168,7 @@ class Steps(ExitStack):
         if (accuracy := result.accuracy(result.ranked[:, 0])) is not None:
             zero_shot = result.accuracy(result.zero_shot)
             self.show("Accuracy", f"{accuracy:.1%}" + ("" if zero_shot is None else f" (zero-shot {zero_shot:.1%})"))
+        self.check_table(result.problem.known, result.classes)
         if self.leads:
             arrays, problem = (result.ranked.numpy(), result.confidence.numpy()), result.problem
             write_labels(self.arguments.output, problem.row_names(), result.classes, *arrays, problem.known)

@@ -127,7 +127,7 @@ def _from_table(table: Table) -> ClassList:
             raise sheet.error(line, "it has no class name. Give it one, or delete the row.")
         if any("\n" in row.get(column, "") and table.separator in row[column].partition("\n")[2] for column in row):
             raise sheet.error(line, "a cell runs on over the next rows. Is a double quote left open?")
-        if line == max(rows) and heading(row["class"]) in ("total", "sum", "grandtotal"):
+        if line == next(reversed(rows)) and heading(row["class"]) in ("total", "sum", "grandtotal"):
             raise sheet.error(
                 line, f"{row['class']!r} looks like a sum. Delete the row or, if it is a class, move it up."
             )

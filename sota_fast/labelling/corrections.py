@@ -5,12 +5,12 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from sota_fast.errors import InputError
-from sota_fast.labelling.sheets import Sheet
+from sota_fast.labelling.sheets import Sheet, Table
 
 logger = logging.getLogger(__name__)
 
@@ -19,14 +19,17 @@ HEADINGS = {
     "label": ("label", "class", "classname"),
     "suggested": ("suggested",),
 }
+REQUIRED = "path", "label"
 
 
 def read_known_labels(file: Path, paths: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
     """Class numbers by path, of the rows whose label is the user's: it is not the one in the column `suggested`."""
     sheet = Sheet.read(file, "--labels")
+    if not (table := sheet.table(HEADINGS, REQUIRED)):
+        raise InputError(f"--labels: {file} has no header with the columns path and label. Add one.")
     images, names = _Matcher(list(paths), _plain_path), _Matcher(classes, _plain_name)
     known: dict[str, int] = {}
-    for line, row in _users_rows(sheet):
+    for line, row in _users_rows(table):
         if (image := images.find(row["path"])) is None:
             raise sheet.error(
                 line, f"{row['path'][:200]!r} is not one of the images. Correct the path, or delete the row."
@@ -42,22 +45,20 @@ def read_known_labels(file: Path, paths: Iterable[str], classes: Sequence[str]) 
     return known
 
 
-def refuse_to_lose_corrections(output: Path) -> None:
-    try:
-        rows = _users_rows(Sheet.read(output, "--output")) if os.path.isfile(output) else ()
-        line = next((line for line, row in rows if row.get("suggested")), None)
-    except InputError:  # not a table of ours
+def refuse_to_lose_labels(output: Path, known: Mapping[str, int], classes: Sequence[str]) -> None:
+    """`output` may be replaced only if each label of the user's in it is among the `known`."""
+    if not (os.path.isfile(output) and (table := Sheet.read(output, "--output", "replace").table(HEADINGS, REQUIRED))):
         return
-    if line:
-        raise InputError(
-            f"--output: {output} holds your corrections, as on line {line}. Choose another name, and give this file "
-            "to --labels to build on them."
-        )
+    kept = {(_plain_path(path), _plain_name(classes[label])) for path, label in known.items()}
+    for line, row in _users_rows(table):
+        if (_plain_path(row["path"]), _plain_name(row["label"])) not in kept:
+            raise InputError(
+                f"--output: {output} holds labels of yours, as on line {line}. Choose another name, and give this file "
+                "to --labels to build on them; or delete it."
+            )
 
 
-def _users_rows(sheet: Sheet) -> Iterator[tuple[int, dict[str, str]]]:
-    if not (table := sheet.table(HEADINGS, ["path", "label"])):
-        raise InputError(f"--labels: {sheet.path} has no header with the columns path and label. Add one.")
+def _users_rows(table: Table) -> Iterator[tuple[int, dict[str, str]]]:
     for line, row in table:
         label, suggested = row["label"], row.get("suggested", "")
         # A change of case alone is the spreadsheet's doing.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +49,8 @@ def solve_problem(
     classes, rows = problem.class_names(), team.span(problem.count)
     features, logits = problem.inputs(rows)
     if problem.known:
-        options["known_labels"] = torch.tensor([problem.known.get(name, -1) for name in problem.row_names()])[
-            rows.start : rows.stop
-        ]
+        known = [problem.known.get(name, -1) for name in islice(problem.row_names(), rows.start, rows.stop)]
+        options["known_labels"] = torch.tensor(known, dtype=torch.int64)
     finished = []
     with tqdm(total=ITERATIONS, desc="Solving", unit="iteration", leave=False, delay=1, disable=not progress) as bar:
 

@@ -22,9 +22,9 @@ class Sheet:
     text: str
 
     @classmethod
-    def read(cls, path: Path, option: str) -> Self:
+    def read(cls, path: Path, option: str, errors: str = "strict") -> Self:
         try:
-            return cls(path, option, path.read_bytes().decode("utf-8-sig"))
+            return cls(path, option, path.read_bytes().decode("utf-8-sig", errors))
         except UnicodeDecodeError as error:
             raise InputError(
                 f"{option}: {path} is not UTF-8 text. Save it as UTF-8; in Excel, as CSV UTF-8."

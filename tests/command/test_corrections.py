@@ -14,10 +14,10 @@ PATHS = ["=a.jpg", "été/b, c.jpg", "caf\udce9.jpg", "# d;e.jpg", "f.jpg"]
 CLASSES = ["SeaLake", "forêt", "-ve", "01"]
 
 
-def edit(path, changes, to=None):
+def edit(path, changes, to=None, encoding="utf-8"):
     with open(path, encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
-    with open(to or path, "w", encoding="utf-8", newline="") as file:
+    with open(to or path, "w", encoding=encoding, newline="") as file:
         writer = csv.DictWriter(file, rows[0])
         writer.writeheader()
         writer.writerows(row | changes.get(row["path"], {}) for row in rows)
@@ -87,10 +87,28 @@ def test_corrections_stand_pull_others_along_and_survive_the_next_round(classify
 
 
 @pytest.mark.usefixtures("loaded_models")
-@pytest.mark.parametrize("options", [[], ["--labels", "labels.csv"]])
-def test_a_corrected_file_is_not_overwritten(classify, colour_folder, options):
+@pytest.mark.parametrize("change", [{"label": "blue"}, {"suggested": ""}])
+def test_labels_of_the_users_are_overwritten_only_by_a_run_that_keeps_them(classify, colour_folder, change):
     classify(colour_folder)
-    edit("labels.csv", {"red/0.png": {"label": "blue"}})
-    run = classify(colour_folder, *options)
-    assert (run.code, run.rows[8]["label"]) == (2, "blue")
-    assert "holds your corrections, as on line 10" in run.err
+    edit("labels.csv", {"red/0.png": change})
+    edit("labels.csv", {}, to="copy.csv")
+    run = classify(colour_folder)
+    assert (run.code, run.rows[8] | change) == (2, run.rows[8])
+    assert "holds labels of yours, as on line 10" in run.err
+    assert "one of the inputs" in classify(colour_folder, "--labels", "labels.csv").err
+    assert classify(colour_folder, "--labels", "copy.csv").code == 0
+    assert classify(colour_folder).code == 2
+
+
+@pytest.mark.usefixtures("loaded_models")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_correction_that_is_saved_during_a_run_is_not_lost(classify, colour_folder, encoder, tmp_path, encoding):
+    def encode_and_correct(pixels, encode=encoder.encode_images):
+        edit("labels.csv", {"red/0.png": {"label": "rosé"}}, to="mine.csv", encoding=encoding)
+        return encode(pixels)
+
+    classify(colour_folder)
+    edit("labels.csv", {}, to="mine.csv")
+    encoder.encode_images = encode_and_correct
+    assert classify(colour_folder, "--no-store", "--output", "mine.csv").code == 2
+    assert "rosé" in (tmp_path / "mine.csv").read_text(encoding)

@@ -56,7 +56,7 @@ def test_the_table_of_classes(tmp_path):
 
 
 class Network(torch.nn.Module):
-    """With the calls of both CONCH and MUSK. An image is its mean colour, and a text's tokens count its colour words."""
+    """With CONCH's and MUSK's calls. An image is its mean colour, and a text's tokens count its colour words."""
 
     logit_scale = torch.tensor(3.0)
 
