@@ -39,11 +39,16 @@ class Sheet:
         """`headings` gives each column's possible headings, the likeliest first. None if no row has the required."""
         found = []
         for separator in SEPARATORS:
-            for line, cells in islice(self.rows(separator, strict=False), HEADER_WITHIN):
+            rows = list(islice(self.rows(separator, strict=False), 2 * HEADER_WITHIN))
+            for number, (line, cells) in enumerate(rows[:HEADER_WITHIN]):
                 words = list(map(heading, cells))
                 places = {column: [words.index(h) for h in known if h in words] for column, known in headings.items()}
                 columns = {column: at[0] for column, at in places.items() if at}
-                if len(cells) > 1 and columns.keys() >= set(required):
+                # One known word could also be a name in a plain list, such as "label, sticker".
+                is_header = len(columns) > 1 or (
+                    len(cells) > 1 and {len(row) for _, row in rows[number + 1 :]} == {len(cells)}
+                )
+                if is_header and columns.keys() >= set(required):
                     found.append(Table(self, separator, line, cells, columns))
         return max(found, key=lambda table: (len(table.columns), -table.line), default=None)
 

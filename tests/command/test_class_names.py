@@ -133,6 +133,12 @@ def test_a_column_that_is_not_used_is_named(tmp_path, caplog):
     assert "not used: label, proporton" in caplog.text
 
 
+@pytest.mark.parametrize("names", [["bottle", "label, sticker", "cap"], ["bottle", "cap", "label, sticker"]])
+def test_a_name_with_a_comma_is_not_taken_for_a_header(tmp_path, names):
+    (tmp_path / "c.txt").write_text("\n".join(names))
+    assert read_classes(str(tmp_path / "c.txt")) == names
+
+
 def test_under_a_header_any_word_is_a_class(tmp_path):
     (tmp_path / "c.txt").write_text("class\nbottle\nlabel\nevening classes\n")
     assert read_classes(str(tmp_path / "c.txt")) == ["bottle", "label", "evening classes"]
