@@ -37,7 +37,7 @@ _NOT_A_NAME = re.compile(r'[\x00-\x1f]|[,;]$|^["`\[{]|^([-*•]|\d+[.)]) |^[-=]{
 _TITLE = re.compile(
     r":$|^#|\b(classes|labels|categories|class (list|names)|list of|exported|generated)\b", re.IGNORECASE
 )
-_NUMBER = re.compile(r"((?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d{1,2})?)\s*(%?)", re.IGNORECASE)
+_NUMBER = re.compile(r"((?:\d+(?:[.,]\d*)?|[.,]\d+)(?:e[-+]?\d{1,2})?)\s*(%?)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

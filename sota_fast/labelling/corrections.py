@@ -29,7 +29,7 @@ def read_known_labels(file: Path, paths: Iterable[str], classes: Sequence[str]) 
         raise InputError(f"--labels: {file} has no header with the columns path and label. Add one.")
     images, names = _Matcher(list(paths), _plain_path), _Matcher(classes, _plain_name)
     known: dict[str, int] = {}
-    for line, row in _users_rows(table):
+    for line, row in _users_rows(table, set(classes)):
         if (image := images.find(row["path"])) is None:
             raise sheet.error(
                 line, f"{row['path'][:200]!r} is not one of the images. Correct the path, or delete the row."
@@ -50,7 +50,7 @@ def refuse_to_lose_labels(output: Path, known: Mapping[str, int], classes: Seque
     if not (os.path.isfile(output) and (table := Sheet.read(output, "--output", "replace").table(HEADINGS, REQUIRED))):
         return
     kept = {(_plain_path(path), _plain_name(classes[label])) for path, label in known.items()}
-    for line, row in _users_rows(table):
+    for line, row in _users_rows(table, set(classes)):
         if (_plain_path(row["path"]), _plain_name(row["label"])) not in kept:
             raise InputError(
                 f"--output: {output} holds labels of yours, as on line {line}. Choose another name, and give this file "
@@ -58,11 +58,13 @@ def refuse_to_lose_labels(output: Path, known: Mapping[str, int], classes: Seque
             )
 
 
-def _users_rows(table: Table) -> Iterator[tuple[int, dict[str, str]]]:
+def _users_rows(table: Table, classes: set[str]) -> Iterator[tuple[int, dict[str, str]]]:
     for line, row in table:
         label, suggested = row["label"], row.get("suggested", "")
-        # A change of case alone is the spreadsheet's doing.
-        if label and label != suggested and _plain_name(label) != _plain_name(suggested):
+        if not label or label == suggested:
+            continue
+        # A change of case or spelling alone is the spreadsheet's doing, unless it leads to another class.
+        if {label, suggested} <= classes or _plain_name(label) != _plain_name(suggested):
             yield line, row
 
 

@@ -12,7 +12,6 @@ from sota_fast.encoders.catalog import (
     DEFAULT_DOMAIN,
     DOMAINS,
     SHORT_NAMES,
-    OpenClipModel,
     OwnModel,
     Pretrained,
     find_model,
@@ -87,13 +86,7 @@ def _describe(source: Source, is_vlm: bool) -> StoredModel:
         name = title = source.name
         content = b"".join(_digest(file, file.stat().st_ctime_ns) for file in local_files(source))
         if content:  # the same files anywhere else are the same model
-            title = (
-                source.function
-                if isinstance(source, OwnModel)
-                else source.architecture
-                if isinstance(source, OpenClipModel)
-                else "folder"
-            )
+            title = getattr(source, "function", None) or getattr(source, "architecture", "folder")
         content += os.fsencode(title)
     key = f"{title[-60:]}-{hashlib.sha256(content).hexdigest()[:16]}"
     return StoredModel(name, is_vlm, re.sub(r"[^\w.-]", "-", key))

@@ -44,11 +44,11 @@ class Sheet:
                 words = list(map(heading, cells))
                 places = {column: [words.index(h) for h in known if h in words] for column, known in headings.items()}
                 columns = {column: at[0] for column, at in places.items() if at}
-                # One known word could also be a name in a plain list, such as "label, sticker".
-                is_header = len(columns) > 1 or (
-                    len(cells) > 1 and {len(row) for _, row in rows[number + 1 :]} == {len(cells)}
+                # Further down, one known word could also be a name in a plain list, such as "label, sticker".
+                is_header = (
+                    number == 0 or len(columns) > 1 or {len(row) for _, row in rows[number + 1 :]} == {len(cells)}
                 )
-                if is_header and columns.keys() >= set(required):
+                if is_header and len(cells) > 1 and columns.keys() >= set(required):
                     found.append(Table(self, separator, line, cells, columns))
         return max(found, key=lambda table: (len(table.columns), -table.line), default=None)
 

@@ -84,6 +84,7 @@ def test_a_file_as_people_save_it(tmp_path, name, text):
         ("classes.csv", b"class,prompt\ncat,a small, furry cat\n", "line 2.*more cells"),
         ("classes.csv", b'class,prompt\ncat,"a cat\ndog,a dog\n', "line 2.*quote"),
         ("classes.csv", b"class,prompt,Prompt\ncat,a,b\n", "line 1.*two columns"),
+        ("classes.txt", b"name,notes\ncat,small, furry\ndog\n", "line 2.*more cells"),
         ("classes.csv", b"class,prompt\n,a cat\n", "line 2.*no class name"),
         ("classes.csv", b"class,share\ncat,1\ndog,\n", "line 3.*every class"),
         ("classes.csv", b"class,share\ncat,-1\ndog,2\n", "line 2"),

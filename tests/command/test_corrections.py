@@ -62,6 +62,11 @@ def test_a_doubtful_file_names_the_cause(tmp_path, content, message):
         read_known_labels(tmp_path / "l.csv", PATHS, CLASSES)
 
 
+def test_a_correction_to_a_class_that_is_spelled_almost_alike(tmp_path):
+    (tmp_path / "l.csv").write_text("path,label,suggested\na.jpg,black bird,blackbird\n")
+    assert read_known_labels(tmp_path / "l.csv", ["a.jpg"], ["blackbird", "black bird"]) == {"a.jpg": 1}
+
+
 def test_names_that_differ_only_in_case_are_not_guessed(tmp_path):
     (tmp_path / "l.csv").write_text("path,label\nA.JPG,01\n")
     with pytest.raises(InputError, match="not one of the images"):
